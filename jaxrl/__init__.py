@@ -8,12 +8,25 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from jaxrl.agents.episode import Episode, tool_schema
+from jaxrl.agents.tool_loop import run_tools
 from jaxrl.config.files import default_config, load_config
 from jaxrl.config.schema import Config
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, LimitReached
 from jaxrl.records import Sample
 
-__all__ = ["Config", "InputError", "Sample", "default_config", "load_config", "train"]
+__all__ = [
+    "Config",
+    "Episode",
+    "InputError",
+    "LimitReached",
+    "Sample",
+    "default_config",
+    "load_config",
+    "run_tools",
+    "tool_schema",
+    "train",
+]
 
 
 def train(config: Config | Any, workdir: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The ways a command ends early."""
+"""The ways a command or an episode ends early."""
 
 import difflib
 from collections.abc import Iterable
@@ -18,6 +18,14 @@ class RunError(RuntimeError):
 
 class SharedRunError(RunError):
     """Every process raises this one at the same point, so the run can save first."""
+
+
+class LimitReached(Exception):
+    """An episode has no turn left, or its messages leave no room for a reply."""
+
+    def __init__(self, message: str, code: str = "context_length_exceeded") -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class Interrupted(SystemExit):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -38,6 +39,26 @@ class Turn:
 
     prompt_tokens: list[int]
     tokens: list[int]
+    stop_reason: StopReason | None = "stop"
+    """None while an episode waits for it."""
+    observation: str = ""
+    """In an episode, the prompt's text from where it leaves the earlier turns."""
+    completion: str = ""
+
+    @property
+    def sequence(self) -> list[int]:
+        return self.prompt_tokens + self.tokens
+
+    def continues(self, before: Turn) -> bool:
+        read = before.sequence
+        return self.prompt_tokens[: len(read)] == read
+
+
+def shared_length(a: list[int], b: list[int]) -> int:
+    """Of the longest start that both have."""
+    if a[: (length := min(len(a), len(b)))] == b[:length]:
+        return length
+    return next(at for at in range(length) if a[at] != b[at])
 
 
 @dataclass(frozen=True)
@@ -81,6 +102,14 @@ class Score:
 NOT_YET_SCORED = Score(None)
 
 
+def as_reward(value: Any) -> float:
+    """What a user's function returned; NaN if that is no number."""
+    try:
+        return math.nan if value is None or isinstance(value, str | bytes) else float(value)
+    except Exception:  # a conversion is the user's own code too
+        return math.nan
+
+
 @dataclass(frozen=True)
 class Response:
     """Everything that is known of one sample. The arrays have one entry per token."""
@@ -98,6 +127,12 @@ class Response:
     """Set for the samples that are trained on, and only for them."""
     turns: tuple[Turn, ...] = ()
     """If it is a conversation; `tokens` then holds those of all turns."""
+    is_episode: bool = False
+    """An agent's conversation. It has a stop reason once the agent has ended."""
+
+    @property
+    def longest_reply(self) -> int:
+        return max((len(turn.tokens) for turn in self.turns), default=len(self.tokens))
 
     @property
     def arrays(self) -> tuple[ndarray, ndarray, ndarray, ndarray]:

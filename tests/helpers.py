@@ -26,6 +26,7 @@ from jaxrl.run.setup import Setup
 
 ROOT = Path(__file__).parents[1]
 REWARDS = str(ROOT / "tests" / "rewards_for_tests.py")
+AGENTS = str(ROOT / "tests" / "agents_for_tests.py")
 TODAY = datetime.date(2026, 1, 2)
 TINY = {
     "model.path": "example:reverse",
@@ -55,6 +56,10 @@ def resolved(**changes):
 
 def own(name):
     return f"{ROOT}/tests/functions_for_tests.py:{name}"
+
+
+def agent(name):
+    return {"rollout__agent": f"{AGENTS}:{name}"}
 
 
 def reward(*names):
@@ -199,7 +204,9 @@ def assert_identical(a, b):
 def assert_same_to_rounding(a, b, added_metrics=()):
     """`added_metrics` are those that `b` is too old to have."""
     for x, y in zip(a.samples, b.samples, strict=True):
-        np.testing.assert_allclose(x.pop("logprobs") or [], y.pop("logprobs") or [], atol=1e-4)
+        for p, q in zip([x, *x.get("turns", ())], [y, *y.get("turns", ())], strict=True):
+            logprobs = (record.pop("logprobs", None) or [] for record in (p, q))
+            np.testing.assert_allclose(*logprobs, atol=1e-4)
         assert x == y
     for x, y in zip(a.metrics + a.evaluations, b.metrics + b.evaluations, strict=True):
         assert x.keys() - added_metrics == y.keys()

@@ -57,6 +57,13 @@ def test_distillation_from_the_trained_quickstart_teaches_a_fresh_model(quicksta
 
 
 @pytest.mark.slow
+def test_the_multi_turn_example_gains_30_points(tmp_path):
+    train_as_a_user(f"--config={ROOT}/configs/lookup.py", f"--workdir={tmp_path}")
+    first, last = accuracies(tmp_path)
+    assert last - first >= 0.3
+
+
+@pytest.mark.slow
 def test_the_gin_quickstart_is_the_same_run(quickstart, tmp_path):
     train_as_a_user(f"--gin_file={ROOT}/configs/quickstart.gin", f"--workdir={tmp_path}")
     assert_identical(Folder(tmp_path), Folder(quickstart[0]))
@@ -93,13 +100,13 @@ def test_an_installed_copy_runs_the_quickstart(tmp_path, source):
     assert accuracies(tmp_path / "run")[1] >= 0.9
 
 
-@pytest.mark.parametrize("task", ["reverse", "largest"])
+@pytest.mark.parametrize("task", ["reverse", "largest", "lookup"])
 def test_the_example_data_is_what_its_script_writes_and_holds_out_its_evaluation(tmp_path, task):
     getattr(build, f"build_{task}")(tmp_path)
     prompts = []
     for name in ("train.jsonl", "eval.jsonl"):
         assert (tmp_path / name).read_text() == locate(f"example:{task}/{name}").read_text()
-        prompts += [str(row["prompt"]) for row in read_lines(tmp_path / name)]
+        prompts += [f"{row['prompt']} {row['answer']}" for row in read_lines(tmp_path / name)]
     assert len(prompts) == len(set(prompts))
 
 

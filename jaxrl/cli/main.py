@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jaxrl.cli import eval as evaluate
-from jaxrl.cli import export, plan, report, sample, train
+from jaxrl.cli import export, plan, report, sample, serve, train
 from jaxrl.cli.flags import add_settings, split_overrides
 from jaxrl.errors import InputError, Interrupted, RunError
 from jaxrl.metrics.progress import printable
@@ -20,6 +20,7 @@ _COMMANDS = {
     "train": train,
     "eval": evaluate,
     "sample": sample,
+    "serve": serve,
     "export": export,
     "plan": plan,
     "report": report,

@@ -69,12 +69,15 @@ _SUPERVISED = {
     "rollout.max_staleness_updates": None,
     "rollout.drop_uniform_groups": None,
     "rollout.group_filter": None,
+    "rollout.agent": None,
     "algorithm.advantage": None,
     "algorithm.overlong_tokens": None,
     "algorithm.correction": "none",
 }
 _CLIPS = ("algorithm.clip_low", "algorithm.clip_high")
 _DECAY = ("optimizer.decay_updates", "optimizer.final_rate_fraction")
+_EPISODES = ("endpoint", "max_turns", "max_context_tokens", "agent_timeout_seconds")
+_PROMPTS = ("system_prompt", "prompt_template", "max_prompt_tokens", "long_prompts")
 _ADAMW = ("optimizer.beta1", "optimizer.beta2", "optimizer.epsilon", "optimizer.weight_decay")
 
 
@@ -153,7 +156,10 @@ def unread(given: Config) -> list[str]:
     bounds = ("algorithm.correction_level", "algorithm.correction_high")
     overlong = ("algorithm.overlong_tokens", "algorithm.overlong_penalty")
     carries = config.rollout.prompts_in_flight != config.rollout.prompts_per_step
+    scoring = [n for n in values if n.startswith("reward.") and n != "reward.max_unscored_share"]
     rules = [
+        (bool(config.rollout.agent), [*scoring, *(f"data.{name}" for name in _PROMPTS)]),
+        (not config.rollout.agent, [f"rollout.{name}" for name in _EPISODES]),
         (a.supervised, [*sampling, *_SUPERVISED, "algorithm.mask_truncated"]),
         (a.surrogate not in ("clipped", "sequence_clipped", "cispo"), _CLIPS),
         (a.surrogate not in ("clipped", "sequence_clipped"), ["algorithm.dual_clip"]),

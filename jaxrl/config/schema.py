@@ -16,6 +16,7 @@ PATH_SETTINGS = (
 )
 FUNCTION_SETTINGS = (
     "reward.functions",
+    "rollout.agent",
     "rollout.group_filter",
     "algorithm.advantage",
     "algorithm.surrogate",
@@ -119,7 +120,9 @@ class RolloutConfig:
     samples_per_prompt: int = setting(
         8, "Samples in a group. A group's baseline needs two or more.", at_least=1
     )
-    max_new_tokens: int = setting(256, "The longest response, with its stop token.", at_least=1)
+    max_new_tokens: int = setting(
+        256, "The longest response, or turn of an episode, with its stop token.", at_least=1
+    )
     temperature: float = setting(1.0, "Divides the logits. 0 is greedy.", at_least=0)
     top_p: float | None = setting(
         None,
@@ -165,6 +168,24 @@ class RolloutConfig:
         8,
         "One step may replace this many times `prompts_in_flight` dropped or failed groups.",
         at_least=0,
+    )
+    agent: Function | None = setting(
+        None, "`async def agent(episode)`: each sample is its episode. See agents.md."
+    )
+    endpoint: bool = setting(
+        False, "Give each episode an OpenAI-compatible URL and key (extra `agents`)."
+    )
+    max_turns: int = setting(16, "The most replies in an episode.", at_least=1, at_most=2000)
+    max_context_tokens: int | None = setting(
+        None,
+        "The most that one turn reads and writes, in an episode or in `serve`. By default 4,096 or "
+        "twice `max_new_tokens`, if the model's context allows.",
+        at_least=2,
+    )
+    agent_timeout_seconds: float = setting(
+        600.0,
+        "An episode's own time, without its waits for the policy. After that it is unscored.",
+        above=0,
     )
 
 
@@ -361,6 +382,11 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     mesh: MeshConfig = MeshConfig()
     log: LogConfig = LogConfig()
+
+    @property
+    def scorers(self) -> tuple[str, ...]:
+        """The functions that a sample's reward comes from."""
+        return (self.rollout.agent,) if self.rollout.agent else self.reward.functions
 
     @property
     def updates_per_step(self) -> int:

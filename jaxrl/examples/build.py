@@ -26,10 +26,25 @@ def build_reverse(folder: Path) -> None:
     numbers = [f"{number:03d}" for number in range(1000)]
     random.Random(0).shuffle(numbers)
     _write_splits(folder, [{"prompt": f"{n}=", "answer": n[::-1]} for n in numbers], held_out=200)
+    _write_tiny_model(folder, "0123456789=")
 
+
+def build_lookup(folder: Path) -> None:
+    """Look up a name's code. No pair of a name and a code appears twice."""
+    rows = [{"prompt": name, "answer": f"{code:02d}"} for name in "abcd" for code in range(100)]
+    random.Random(0).shuffle(rows)
+    _write_splits(folder, rows, held_out=100)
+    _write_tiny_model(folder, "0123456789=?abcd")
+    (folder / "chat_template.jinja").write_text(
+        "<s>{% for m in messages %}{{ m.content }}"
+        "{{ '</s>' if m.role == 'assistant' else '=' }}{% endfor %}\n"
+    )
+
+
+def _write_tiny_model(folder: Path, characters: str) -> None:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["0123456789="]),
+        sentence_iterator=iter([characters]),
         model_writer=model,
         model_type="char",
         normalization_rule_name="identity",
@@ -71,4 +86,5 @@ def _write_splits(folder: Path, rows: list[dict[str, Any]], held_out: int) -> No
 
 if __name__ == "__main__":
     build_reverse(Path(sys.argv[1]) / "reverse")
+    build_lookup(Path(sys.argv[1]) / "lookup")
     build_largest(Path(sys.argv[1]) / "largest")

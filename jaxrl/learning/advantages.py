@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl.config.functions import find_function
 from jaxrl.config.schema import Config
 from jaxrl.parallel.processes import ask_user_code
-from jaxrl.records import Group
+from jaxrl.records import Group, Response
 
 _EPSILON = 1e-6
 
@@ -32,7 +32,7 @@ class Advantages:
             ]
         scored = [[r for r in g.responses if r.score.reward is not None] for g in groups]
         lengths = [np.array([len(r.tokens) for r in responses]) for responses in scored]
-        rewards = [g.rewards - self._penalty(n) for g, n in zip(groups, lengths, strict=True)]
+        rewards = [g.rewards - self._penalty(rs) for g, rs in zip(groups, scored, strict=True)]
         if self._own:
             values = ask_user_code("algorithm.advantage", lambda: self._ask(rewards, groups))
         elif self._kind == "batch_std":
@@ -43,8 +43,9 @@ class Advantages:
             values = list(map(self._within_group, rewards))
         return list(map(_assigned, groups, values))
 
-    def _penalty(self, lengths: np.ndarray) -> np.ndarray:
+    def _penalty(self, responses: Sequence[Response]) -> np.ndarray:
         span = self._algorithm.overlong_tokens or 0
+        lengths = np.array([response.longest_reply for response in responses])
         over = np.maximum(0, lengths - (self._limit - span))
         return self._algorithm.overlong_penalty * over / max(1, span)
 

@@ -24,12 +24,10 @@ def branches(prompt: Sequence[int], response: Response) -> list[Branch]:
     if not response.turns:
         return [Branch(prompt, response.tokens, slice(None), slice(None))]
     runs: list[list[Turn]] = []
-    read: list[int] = []
     for turn in response.turns:
-        if not runs or turn.prompt_tokens[: len(read)] != read:
+        if not runs or not turn.continues(runs[-1][-1]):
             runs.append([])
         runs[-1].append(turn)
-        read = turn.prompt_tokens + turn.tokens
 
     result, done = [], 0
     for run in runs:

@@ -51,7 +51,8 @@ Rows = Sequence[Sequence[Piece]]
 def with_loss(group: Group, algorithm: AlgorithmConfig) -> list[Response]:
     """The samples that count in the loss and its divisor."""
     masked = "length" if algorithm.mask_truncated else None
-    return [r for r in group.responses if r.advantage is not None and r.stop_reason != masked]
+    trained = (r for r in group.responses if r.advantage is not None and len(r.tokens))
+    return [r for r in trained if r.stop_reason != masked]
 
 
 def pack(groups: Sequence[Group], algorithm: AlgorithmConfig, row_tokens: int) -> Rows:

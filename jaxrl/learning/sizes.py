@@ -29,7 +29,9 @@ class BatchSizes:
 
 
 def new_tokens(config: Config) -> int:
-    """A conversation's length has its responses in it."""
+    """A conversation's length has its responses in it. An agent's row counts as one token."""
+    if config.rollout.agent:
+        return (config.rollout.max_context_tokens or 0) - 1
     return 0 if config.algorithm.supervised else config.rollout.max_new_tokens
 
 

@@ -16,13 +16,13 @@ SOLVED = (
 )
 UNIFORM = (
     "in nearly every group all samples get the same reward, so there is almost no gradient; check "
-    "reward.functions against the samples, raise rollout.samples_per_prompt or "
+    "reward.functions or the agent against the samples, raise rollout.samples_per_prompt or "
     "rollout.temperature, or put prompts in data.train that the model solves only sometimes"
 )
 TRUNCATED = (
     "most answers are cut off at the length limit, and the reward is not rising; raise "
     "rollout.max_new_tokens, or end answers with rollout.stop_strings, or penalise long ones with "
-    "algorithm.overlong_tokens"
+    "algorithm.overlong_tokens; episodes are also cut by rollout.max_turns and max_context_tokens"
 )
 COLLAPSED = (
     "the entropy has collapsed before the task is solved, so the model has stopped exploring; "

@@ -1,5 +1,6 @@
 """Statistics of sampled groups. They read the gathered records, so no layout can change them."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ def rollout_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dic
     """Over every group that left the collector, trained on or not."""
     responses = [response for group in groups for response in group.responses]
     rewards = [reward for group in groups for reward in group.rewards]
-    metrics = {"train/entropy": _token_entropy(responses)}
+    metrics = {"train/entropy": _token_entropy(responses), **_episode_metrics(responses)}
     if not rewards:  # distillation needs none
         return metrics
     correct = [response for response in responses if response.score.correct]
@@ -62,6 +63,18 @@ def eval_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
+def _episode_metrics(responses: Sequence[Response]) -> dict[str, float]:
+    if not responses[0].is_episode:
+        return {}
+    pairs = (pair for response in responses for pair in itertools.pairwise(response.turns))
+    turns = sum(len(response.turns) for response in responses)
+    continued = sum(turn.continues(before) for before, turn in pairs)
+    return {
+        "episode/turns_mean": turns / len(responses),
+        "episode/sequences_mean": (turns - continued) / len(responses),
+    }
+
+
 def _pass_rates(groups: Sequence[Group]) -> dict[str, float]:
     """The chance that k of a group's samples, drawn without replacement, hold a correct one."""
     size = len(groups[0].responses)
@@ -74,4 +87,5 @@ def _pass_rates(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def _token_entropy(responses: Sequence[Response]) -> float:
-    return float(np.concatenate([r.entropies for r in responses]).mean(dtype=np.float64))
+    entropies = np.concatenate([r.entropies for r in responses])
+    return float(entropies.mean(dtype=np.float64)) if len(entropies) else math.nan

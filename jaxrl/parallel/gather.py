@@ -2,12 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
 
 from jaxrl.parallel.processes import exchange
-from jaxrl.records import Response
 
 
-def gather_by_index(local: Sequence[Response], expected: Iterable[int]) -> dict[int, Response]:
+class _Indexed(Protocol):
+    @property
+    def sample_index(self) -> int: ...
+
+
+Record = TypeVar("Record", bound=_Indexed)
+
+
+def gather_by_index(local: Sequence[Record], expected: Iterable[int]) -> dict[int, Record]:
     """The records of all hosts in index order. Raises unless each came exactly once."""
     records = [record for shard in exchange(list(local)) for record in shard]
     seen, wanted = Counter(record.sample_index for record in records), Counter(iter(expected))

@@ -92,7 +92,9 @@ class RunPrograms:
             self.phases["sampling"] = self._sampling(self.sampler, layout.in_rounds)
         self.phases["update"] = self._update()
         if held_out and self.sampler:
-            self.phases["evaluation"] = self._sampling(layout.eval_sampler(held_out), False)
+            self.phases["evaluation"] = self._sampling(
+                layout.eval_sampler(held_out), bool(config.rollout.agent)
+            )
         elif held_out:
             programs = layout.gradients(np.concatenate(held_out))
             loss = _program(programs.logprobs, self._weights, _batch(programs))
@@ -102,7 +104,8 @@ class RunPrograms:
         programs, mesh = sampler.programs, self._layout.sampling_mesh
         shape = mesh.shape["replica"], sampler.sizes.prefill_tokens
         (row,) = _abstract(mesh, prefill_rows([Cached(0, 0, [0])], *shape))
-        (known,) = _abstract(mesh, rebuild_rows([Resumed(0, 0, 0, [0], np.zeros(1))], *shape))
+        resumed, width = Resumed(0, 0, 0, [0], np.zeros(1)), sampler.sizes.rebuild_tokens
+        (known,) = _abstract(mesh, rebuild_rows([resumed], shape[0], width))
         slots = _abstract(mesh, Scheduler(sampler.sizes, shape[0]).slots())
         moved = {name: self._weights[name] for name in programs.moved}
         cast = programs.cast_weights.eval_shape(moved)

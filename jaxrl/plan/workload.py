@@ -1,6 +1,5 @@
 """The model's shape and the data's size. A plan does without what this machine cannot get."""
 
-import dataclasses
 import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.bucket import Location, names_in
+from jaxrl.config.parse import updated
 from jaxrl.config.paths import locate_on_disk
 from jaxrl.config.presets import check_training, resolve
 from jaxrl.config.schema import Config, Paths
@@ -18,8 +18,8 @@ from jaxrl.learning.sizes import longest_sample, new_tokens
 from jaxrl.models.adapter import read_lora
 from jaxrl.models.folder import find_folder, is_hub_name, read_config, read_tokenizer
 from jaxrl.models.model import Model
-from jaxrl.rewards.pool import RewardPool
-from jaxrl.run.layout import Vocabulary, row_limit
+from jaxrl.run.judges import open_judge
+from jaxrl.run.layout import Vocabulary, fit_context, row_limit
 from jaxrl.run.setup import read_prompts
 from jaxrl.run.snapshot import first_model
 from jaxrl.run.teacher import about_the_teacher
@@ -37,13 +37,13 @@ class _AssumedVocabulary:
 class Workload:
     def __init__(self, config: Config) -> None:
         check_training(config := resolve(config))
-        if not config.algorithm.supervised:
-            RewardPool(dataclasses.replace(config.reward, workers_per_host=1)).close()
+        if judge := open_judge(updated(config, {"reward.workers_per_host": 1})):
+            judge.close()
         read_lora(config.model)
-        self.config = config
         self.notes: list[str] = []
         folder = self._find_model(config.model.path)
         self.architecture = architecture = read_config(folder)
+        self.config = config = fit_context(config, architecture)
         self.teacher = None
         if path := config.algorithm.teacher_path:
             with about_the_teacher():
@@ -56,13 +56,18 @@ class Workload:
         def lengths(paths: Paths, held_out: bool = False) -> np.ndarray:
             if tokenizer and paths:
                 return read_prompts(paths, config, architecture, tokenizer, held_out).lengths
-            return np.full(len(read_source(paths, config.data.prompt_key)) if paths else 1, limit)
+            rows = len(read_source(paths, config.data.prompt_key)) if paths else 1
+            return np.full(rows, 1 if config.rollout.agent else limit)
 
         self.lengths = lengths(config.data.train)
         longest_sample(config, self.lengths)
         self.eval_lengths = [lengths(paths, True) for paths in config.data.eval_sets.values()]
         self.rows = len(self.lengths) if config.data.train else None
-        if not (tokenizer and config.data.train):
+        if config.rollout.agent:
+            self.notes.append(
+                f"an episode counts as one sequence of {limit} tokens (rollout.max_context_tokens)"
+            )
+        elif not (tokenizer and config.data.train):
             missing = "tokenizer" if config.data.train else "data.train"
             self.notes.append(
                 f"with no {missing}, each prompt counts as {limit} tokens (data.max_prompt_tokens)"

@@ -21,7 +21,7 @@ from typing import Any
 
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError
-from jaxrl.records import Score
+from jaxrl.records import Score, as_reward
 from jaxrl.rewards.adapters import TrainerState
 from jaxrl.rewards.built_in import READ_ANSWERS
 from jaxrl.rewards.functions import load
@@ -102,10 +102,7 @@ class _Scorer:
         for spec, value, weight in zip(specs, values, weights, strict=True):
             if value is None and spec in READ_ANSWERS:
                 return Score(None, failure=f"{spec} cannot read the row's answer")
-            try:
-                part = math.nan if value is None or isinstance(value, str | bytes) else float(value)
-            except Exception:  # a conversion is the user's own code too
-                part = math.nan
+            part = as_reward(value)
             parts.append(part)
             total += weight * part
             if not math.isfinite(total):

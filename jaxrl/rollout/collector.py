@@ -140,7 +140,8 @@ class Collector:
     def _can_wait(self, group: Group, version: int) -> int:
         """How many steps later than this one the group may be trained on."""
         updates, limit = self._config.updates_per_step, self._config.rollout.max_staleness_updates
-        age = version - int(group.responses[0].policy_versions[0])
+        firsts = (int(r.policy_versions[0]) for r in group.responses if len(r.tokens))
+        age = version - min(firsts, default=version)
         return max(0, ((limit or 0) - (updates - 1) - age) // updates)
 
     def metrics(self) -> dict[str, int]:

@@ -18,11 +18,6 @@ from jaxrl.sampling.scheduler import Request
 from jaxrl.text.tokenizer import Tokenizer
 
 
-def completion_text(response: Response, tokenizer: Tokenizer) -> str:
-    tokens = response.tokens.tolist()
-    return tokenizer.decode(tokens[:-1] if tokens[-1] in tokenizer.stop_ids else tokens)
-
-
 @dataclass(frozen=True)
 class Roller:
     sampler: Sampler
@@ -31,9 +26,12 @@ class Roller:
     pause: Callable[[], None] = lambda: None
     """Called often, on all hosts together. It may raise to abandon the work."""
 
+    def rounds(self, weights: Weights, version: int, tokens: int) -> "Rounds":
+        return Rounds(self, weights, version, tokens)
+
     def roll(self, weights: Weights, version: int, draws: Sequence[Draw]) -> list[Group]:
         """One finished group for each draw, in order."""
-        rounds = Rounds(self, weights, version, self.sampler.sizes.max_new_tokens)
+        rounds = self.rounds(weights, version, self.sampler.sizes.max_new_tokens)
         return rounds([Group(draw, ()) for draw in draws])
 
 
@@ -64,7 +62,7 @@ class Rounds:
             for gain in new:
                 if gain.stop_reason:
                     whole = _joined(before.get(gain.sample_index), gain)
-                    text = completion_text(whole, self._roller.tokenizer)
+                    text = self._roller.tokenizer.completion(whole.tokens.tolist())
                     gain, whole = replace(gain, completion=text), replace(whole, completion=text)
                     samples.append(whole.as_sample(prompts[gain.sample_index]))
                 gains.append(gain)

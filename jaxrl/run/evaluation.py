@@ -15,8 +15,8 @@ from jaxrl.metrics.progress import Progress
 from jaxrl.metrics.samples import eval_metrics
 from jaxrl.models.model import Weights
 from jaxrl.records import Draw, Group, failures
-from jaxrl.rewards.pool import RewardPool
-from jaxrl.rollout.roller import Demonstrations, Roller
+from jaxrl.rollout.roller import Demonstrations
+from jaxrl.run.judges import Judge, make_roller
 from jaxrl.run.setup import Setup
 
 Pause = Callable[[], None]
@@ -24,11 +24,11 @@ _ROWS_AT_A_TIME = 1024
 
 
 def make_evaluator(
-    setup: Setup, rewards: RewardPool | None, progress: Progress, pause: Pause = lambda: None
+    setup: Setup, judge: Judge | None, progress: Progress, pause: Pause = lambda: None
 ) -> "Evaluator":
     if setup.config.algorithm.supervised:
         return _ByLoss(setup, pause)
-    return _BySampling(setup, rewards, progress, pause)
+    return _BySampling(setup, judge, progress, pause)
 
 
 class Evaluator(abc.ABC):
@@ -48,13 +48,12 @@ def _draws(prompts: PromptSet, indices: Iterable[int]) -> list[Draw]:
 
 
 class _BySampling(Evaluator):
-    def __init__(
-        self, setup: Setup, rewards: RewardPool | None, progress: Progress, pause: Pause
-    ) -> None:
+    def __init__(self, setup: Setup, judge: Judge | None, progress: Progress, pause: Pause) -> None:
         super().__init__(setup)
         self._needs_scores = setup.config.reward.max_unscored_share < 1
         sampler = setup.eval_sampler([prompts.lengths for prompts in self.sets.values()])
-        self._roller, self._progress = Roller(sampler, setup.tokenizer, rewards, pause), progress
+        self._roller = make_roller(setup, sampler, judge, pause, progress.warn)
+        self._progress = progress
 
     def evaluate(self, weights: Weights, version: int) -> dict[str, float]:
         everything = []

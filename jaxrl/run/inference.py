@@ -14,10 +14,9 @@ from jaxrl.metrics.progress import Progress
 from jaxrl.models.model import Weights
 from jaxrl.parallel.gather import gather_by_index
 from jaxrl.parallel.processes import is_leader, together
-from jaxrl.rewards.pool import RewardPool
-from jaxrl.rollout.roller import completion_text
 from jaxrl.run import checkpoints, warnings
 from jaxrl.run.evaluation import make_evaluator
+from jaxrl.run.judges import open_judge
 from jaxrl.run.layout import prompt_limit
 from jaxrl.run.setup import Setup
 from jaxrl.run.snapshot import Snapshot
@@ -28,17 +27,16 @@ from jaxrl.sampling.scheduler import Request
 def evaluate(config: Config, snapshot: Snapshot | None) -> dict[str, float]:
     if not config.data.eval_sets:
         raise InputError("data.eval is not set; give --config.data.eval=FILE.")
-    with _showing_progress() as progress, contextlib.ExitStack() as stack:
+    with showing_progress() as progress, contextlib.ExitStack() as stack:
         with together():
-            rewards = None
-            if not config.algorithm.supervised:
-                rewards = stack.enter_context(contextlib.closing(RewardPool(config.reward)))
-            setup = _checked_setup(config, snapshot)
-            evaluator = make_evaluator(setup, rewards, progress)
+            if judge := open_judge(config):
+                stack.callback(judge.close)
+            setup = checked_setup(config, snapshot)
+            evaluator = make_evaluator(setup, judge, progress)
             check_hosts_agree(config, setup.model_identity(), None, evaluator.fingerprints)
         if is_leader():
-            warnings.of_rows(progress, rewards, None, evaluator.sets)
-        weights, version = _load(setup, snapshot, progress)
+            warnings.of_rows(progress, judge, None, evaluator.sets)
+        weights, version = load_weights(setup, snapshot, progress)
         progress.doing("evaluating")
         metrics = evaluator.evaluate(weights, version)
     return {"step": snapshot.state.step if snapshot else 0, **metrics}
@@ -46,9 +44,9 @@ def evaluate(config: Config, snapshot: Snapshot | None) -> dict[str, float]:
 
 def sample(config: Config, snapshot: Snapshot | None, prompt: str, count: int) -> list[str]:
     """Completions of one prompt, sampled with the `rollout` settings."""
-    with _showing_progress() as progress:
+    with showing_progress() as progress:
         with together():
-            setup = _checked_setup(config, snapshot)
+            setup = checked_setup(config, snapshot)
             check_hosts_agree(config, setup.model_identity(), None, {prompt: str(count)})
         framed = frame(prompt, config.data, setup.tokenizer.has_template)
         (tokens,) = setup.tokenizer.encode(
@@ -57,15 +55,15 @@ def sample(config: Config, snapshot: Snapshot | None, prompt: str, count: int) -
         if not 0 < len(tokens) <= (limit := prompt_limit(config, setup.model.architecture)):
             raise InputError(f"The prompt has {len(tokens)} tokens and may have 1 to {limit}.")
         sampler = setup.rollout_sampler(np.array([len(tokens)]), groups=1, group_size=count)
-        weights, version = _load(setup, snapshot, progress)
+        weights, version = load_weights(setup, snapshot, progress)
         progress.doing("sampling")
         dispatches = sampler.generate(weights, version, [Request(tokens, range(count))])
         table = gather_by_index([r for finished in dispatches for r in finished], range(count))
-    return [completion_text(response, setup.tokenizer) for response in table.values()]
+    return [setup.tokenizer.completion(response.tokens.tolist()) for response in table.values()]
 
 
 @contextlib.contextmanager
-def _showing_progress() -> Iterator[Progress]:
+def showing_progress() -> Iterator[Progress]:
     with (
         contextlib.closing(Progress(is_leader())) as progress,
         contextlib.closing(Compilations(progress.compiling)),
@@ -74,11 +72,13 @@ def _showing_progress() -> Iterator[Progress]:
         yield progress
 
 
-def _checked_setup(config: Config, snapshot: Snapshot | None) -> Setup:
+def checked_setup(config: Config, snapshot: Snapshot | None) -> Setup:
     return Setup.of_run(config, snapshot) if snapshot else Setup(config, datetime.date.today())
 
 
-def _load(setup: Setup, snapshot: Snapshot | None, progress: Progress) -> tuple[Weights, int]:
+def load_weights(
+    setup: Setup, snapshot: Snapshot | None, progress: Progress
+) -> tuple[Weights, int]:
     if snapshot is None:
         progress.doing("loading the starting model", announce=True)
         return setup.starting_weights(), 0

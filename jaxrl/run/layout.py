@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from jaxrl.config.parse import updated
 from jaxrl.config.presets import resolve
 from jaxrl.config.schema import Config, OptimizerConfig
 from jaxrl.errors import InputError
@@ -26,6 +27,7 @@ from jaxrl.sampling.stop_strings import StopStrings
 
 _SLOW_TO_COMPILE = 10**7
 """Parameters."""
+_CONTEXT_TOKENS, _SHARED_ON_CPU = 4096, 512
 
 
 class Vocabulary(Protocol):
@@ -45,7 +47,8 @@ class Layout:
         vocabulary: Vocabulary,
         devices: Sequence[Any],
     ) -> None:
-        self.config, self._vocabulary, self.devices = resolve(config), vocabulary, devices
+        self.config = fit_context(resolve(config), architecture)
+        self._vocabulary, self.devices = vocabulary, devices
         self.model = Model(architecture, read_lora(config.model))
         self.mesh = training_mesh(config.mesh, devices)
         on_cpu = platform(self.mesh) == "cpu"
@@ -76,8 +79,13 @@ class Layout:
 
     @property
     def in_rounds(self) -> bool:
-        """Whether training's samples may be left half sampled."""
-        return (self.config.rollout.round_tokens or 0) < self.config.rollout.max_new_tokens
+        """Whether training's samples may be left unfinished by a round."""
+        rollout = self.config.rollout
+        return bool(rollout.agent) or (rollout.round_tokens or 0) < rollout.max_new_tokens
+
+    @property
+    def context_tokens(self) -> int:
+        return context_limit(self.config, self.model.architecture)
 
     @property
     def compiles_ahead(self) -> bool:
@@ -91,10 +99,22 @@ class Layout:
         return is_safe and self.model.size >= _SLOW_TO_COMPILE
 
     def sampler(
-        self, purpose: Purpose, choice: Choice, lengths: np.ndarray, groups: int, group_size: int
+        self,
+        purpose: Purpose,
+        choice: Choice,
+        lengths: np.ndarray | None,
+        groups: int,
+        group_size: int,
     ) -> Sampler:
-        """A sampler shaped for `groups` prompts at a time, out of prompts of these lengths."""
-        rollout = self.config.rollout
+        """A sampler shaped for `groups` prompts at a time, out of prompts of these lengths.
+
+        Without lengths it is for turns, which may be of any that the context allows.
+        """
+        rollout, longest = self.config.rollout, self.config.rollout.max_new_tokens
+        if lengths is None:
+            # Every prefill costs a whole row, and a CPU cannot afford a long one.
+            longest, on_cpu = self.context_tokens, platform(self.mesh) == "cpu"
+            lengths = np.array([min(longest, _SHARED_ON_CPU) if on_cpu else longest])
         sizes = sampler_sizes.choose_sizes(
             self.model,
             self.sampling_mesh,
@@ -102,7 +122,7 @@ class Layout:
             lengths,
             groups=groups,
             group_size=group_size,
-            max_new_tokens=rollout.max_new_tokens,
+            max_new_tokens=longest,
             slots=rollout.slots_per_replica,
             in_rounds=purpose == Purpose.TRAIN and self.in_rounds,
         )
@@ -127,7 +147,7 @@ class Layout:
         cap = self.model.architecture.final_logit_softcapping
         return Distribution(self._vocabulary.size, temperature, cap)
 
-    def rollout_sampler(self, lengths: np.ndarray, groups: int, group_size: int) -> Sampler:
+    def rollout_sampler(self, lengths: np.ndarray | None, groups: int, group_size: int) -> Sampler:
         rollout = self.config.rollout
         choice = Choice(rollout.temperature, rollout.top_p, rollout.top_k)
         return self.sampler(Purpose.TRAIN, choice, lengths, groups, group_size)
@@ -135,17 +155,27 @@ class Layout:
     def training_sampler(self, lengths: np.ndarray) -> Sampler:
         rollout = self.config.rollout
         groups = rollout.prompts_in_flight or rollout.prompts_per_step
-        return self.rollout_sampler(lengths, groups, rollout.samples_per_prompt)
+        return self.rollout_sampler(
+            None if rollout.agent else lengths, groups, rollout.samples_per_prompt
+        )
 
     def eval_sampler(self, sets: Sequence[np.ndarray]) -> Sampler:
         """For evaluation sets with these prompt lengths."""
-        config, lengths = self.config.eval, np.concatenate(sets)
+        config = self.config.eval
+        lengths = None if self.config.rollout.agent else np.concatenate(sets)
         choice, groups = Choice(config.temperature), max(map(len, sets))
         return self.sampler(Purpose.EVAL, choice, lengths, groups, config.samples_per_prompt)
+
+    def serving_sampler(self) -> Sampler:
+        rollout, mesh = self.config.rollout, self.sampling_mesh
+        slots = rollout.slots_per_replica or (4 if platform(mesh) == "cpu" else 64)
+        choice = Choice(1.0, top_k=rollout.top_k, per_slot=True)
+        return self.sampler(Purpose.EVAL, choice, None, slots * mesh.shape["replica"], 1)
 
     def gradients(self, lengths: np.ndarray, like: Gradients | None = None) -> Gradients:
         """With `like`, for the micro-batches of another model."""
         config, model, algorithm = self.config, self.model, self.config.algorithm
+        lengths = np.ones(1, int) if config.rollout.agent else lengths
         sizes = batch_sizes.choose_sizes(
             config, model, self.mesh, self.dtype, self.kernels, lengths
         )
@@ -182,6 +212,23 @@ class Layout:
         )
 
 
+def context_limit(config: Config, architecture: Architecture) -> int:
+    """The most tokens that one turn reads and writes."""
+    context, rollout = architecture.max_position_embeddings, config.rollout
+    if (limit := rollout.max_context_tokens) and limit > context:
+        raise InputError(
+            f"rollout.max_context_tokens={limit} exceeds the model's context of {context} tokens."
+        )
+    return limit or min(context, max(_CONTEXT_TOKENS, 2 * rollout.max_new_tokens))
+
+
+def fit_context(config: Config, architecture: Architecture) -> Config:
+    """With an agent's `rollout.max_context_tokens` written out."""
+    if not config.rollout.agent:
+        return config
+    return updated(config, {"rollout.max_context_tokens": context_limit(config, architecture)})
+
+
 def prompt_limit(config: Config, architecture: Architecture) -> int:
     context, response = architecture.max_position_embeddings, config.rollout.max_new_tokens
     limit = config.data.max_prompt_tokens or max(1, context - response)
@@ -195,6 +242,8 @@ def prompt_limit(config: Config, architecture: Architecture) -> int:
 
 def row_limit(config: Config, architecture: Architecture) -> int:
     """The most tokens in a row of data: a prompt, or for supervised training a conversation."""
+    if config.rollout.agent:
+        return context_limit(config, architecture)
     if not config.algorithm.supervised:
         return prompt_limit(config, architecture)
     limit, context = config.data.max_prompt_tokens, architecture.max_position_embeddings

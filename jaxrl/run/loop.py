@@ -86,7 +86,7 @@ def _step(run: Run) -> bool:
     groups = trained + collection.rejected
     metrics |= length_metrics(groups) | run.collector.metrics()
     if not config.algorithm.supervised:
-        metrics |= rollout_metrics(groups, metric_names(config.reward.functions))
+        metrics |= rollout_metrics(groups, metric_names(config.scorers))
     metrics |= performance_metrics(
         run.setup.model,
         work,

@@ -35,10 +35,12 @@ from jaxrl.rewards.functions import needs_answers
 from jaxrl.rewards.pool import RewardPool
 from jaxrl.rollout import stored
 from jaxrl.rollout.collector import Collection, Collector
+from jaxrl.rollout.episodes import EpisodeRoller, EpisodeRounds
 from jaxrl.rollout.filters import load_filter
 from jaxrl.rollout.roller import Demonstrations, Roller, Rounds
 from jaxrl.run import checkpoints, warnings
 from jaxrl.run.evaluation import Evaluator, make_evaluator
+from jaxrl.run.judges import make_roller, open_judge
 from jaxrl.run.setup import Setup
 from jaxrl.run.signals import StopRequest
 from jaxrl.run.state import Origin, RunState, check_hosts_agree, check_resume, judges_alike
@@ -75,12 +77,14 @@ class Run:
         date = saved.origin.date if saved else on_leader(lambda: str(datetime.date.today()))
 
         self.progress.doing("checking the rewards, the model and the data", announce=True)
-        self.rewards = None if config.algorithm.supervised else self._own(RewardPool(config.reward))
+        judge = open_judge(config)
+        self._judge = judge and self._own(judge)
+        self.rewards = judge if isinstance(judge, RewardPool) else None
         self.setup = setup = Setup(config, datetime.date.fromisoformat(date))
         self.prompts = prompts = setup.prompts(config.data.train)
         self._evaluator = None
         if config.data.eval_sets:
-            self._evaluator = make_evaluator(setup, self.rewards, self.progress, stop.check)
+            self._evaluator = make_evaluator(setup, judge, self.progress, stop.check)
         stream = PromptStream(
             prompts,
             seed=config.run.seed,
@@ -104,7 +108,7 @@ class Run:
         evaluated = self._evaluator.fingerprints if self._evaluator else {}
         teacher = self._teacher.identity if self._teacher else None
         check_hosts_agree(config, origin.model, origin.data, evaluated, teacher)
-        judging = [*(config.reward.functions if self.rewards else ()), config.rollout.group_filter]
+        judging = [*(config.scorers if judge else ()), config.rollout.group_filter]
         judges = on_leader(lambda: digest_files(judging))
         self.state = RunState(0, 0, 0, {}, given, origin, self._optimizer.identity, judges, teacher)
         self._changes: list[str] = []
@@ -117,20 +121,21 @@ class Run:
         carried = stored.from_json(saved.collector, stream)
         if carried.ledger.pending and not judges_alike(saved, self.state):
             self._changes.append("how groups are judged, so the carried ones are scored anew")
-            carried = stored.reopened(carried, self.config.rollout.max_new_tokens)
+            rollout = self.config.rollout
+            carried = stored.reopened(carried, rollout.max_new_tokens, bool(rollout.agent))
         self.collector.restore(carried)
         kept = "step", "updates", "skipped_updates", "origin"
         self.state = dataclasses.replace(self.state, **{n: getattr(saved, n) for n in kept})
 
-    def _make_roller(self) -> Roller | None:
+    def _make_roller(self) -> Roller | EpisodeRoller | None:
         config, setup = self.config, self.setup
         if config.algorithm.supervised:
             return None
         # Distillation only logs rewards, and does without them if the rows have no answers.
-        lacks_answers = needs_answers(config.reward.functions) and self.prompts[0].answer is None
+        if needs_answers(config.scorers) and self.prompts[0].answer is None:
+            self._judge = None
         sampler = setup.training_sampler(self.prompts.lengths)
-        rewards = None if lacks_answers else self.rewards
-        return Roller(sampler, setup.tokenizer, rewards, self.stop.check)
+        return make_roller(setup, sampler, self._judge, self.stop.check, self.progress.warn)
 
     def _own(self, resource: T) -> T:
         self._stack.callback(resource.close)  # type: ignore[attr-defined]
@@ -168,8 +173,7 @@ class Run:
             warnings.of_slots(self.progress, sampler, self.config.rollout.prompts_in_flight or 0)
         if not saved and is_leader():
             sets = self._evaluator.sets if self._evaluator else {}
-            rewards = self._roller.rewards if self._roller else None
-            warnings.of_rows(self.progress, rewards, self.prompts, sets)
+            warnings.of_rows(self.progress, self._judge, self.prompts, sets)
         schedule = self.config.optimizer
         if schedule.decay != "constant" and schedule.decay_updates is None:
             length = max(1, self.state.origin.planned_updates - schedule.warmup_updates)
@@ -246,9 +250,9 @@ class Run:
     def collect(self) -> tuple[Collection, Work]:
         """The sampler's caches end with this call, before the update needs their memory."""
         weights, version = self.policy.weights, self.policy.updates
-        rounds: Rounds | Demonstrations = Demonstrations(version)
+        rounds: Rounds | EpisodeRounds | Demonstrations = Demonstrations(version)
         if self._roller:
-            rounds = Rounds(self._roller, weights, version, self.config.rollout.round_tokens or 0)
+            rounds = self._roller.rounds(weights, version, self.config.rollout.round_tokens or 0)
         return self.collector.collect(rounds, version), rounds.work
 
     def update(self, groups: Sequence[Group]) -> tuple[dict[str, float], float]:

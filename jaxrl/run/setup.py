@@ -14,6 +14,7 @@ from jaxrl.config.paths import locate
 from jaxrl.config.schema import Config, Paths
 from jaxrl.data.conversations import ConversationSet
 from jaxrl.data.prompts import PromptSet
+from jaxrl.data.tasks import TaskSet
 from jaxrl.errors import InputError
 from jaxrl.models.adapter import adapter_tensors
 from jaxrl.models.architecture import Architecture
@@ -37,6 +38,8 @@ def read_prompts(
     limit, arguments = row_limit(config, architecture), config.model.template_arguments
     if config.algorithm.supervised:
         return ConversationSet(paths, config.data, tokenizer, limit, arguments)
+    if config.rollout.agent:
+        return TaskSet(paths, config.data, tokenizer, limit, needs_answers=False)
     needs_rewards = held_out or config.algorithm.min_scored > 0
     answers = needs_rewards and needs_answers(config.reward.functions)
     return PromptSet(paths, config.data, tokenizer, limit, answers, arguments)

@@ -38,6 +38,9 @@ _JUDGE_A_GROUP = (
     "rollout.max_new_tokens",
     "rollout.drop_uniform_groups",
     "rollout.group_filter",
+    "rollout.agent",
+    "rollout.max_turns",
+    "rollout.max_context_tokens",
     "reward.functions",
     "reward.weights",
     "reward.answer_pattern",
@@ -69,7 +72,7 @@ class RunState:
     optimizer: str = ""
     """Which optimizer's state is stored; empty for AdamW."""
     judges: str = ""
-    """A digest of the files of the rewards and the filter."""
+    """A digest of the files of the rewards or the agent, and of the filter."""
     teacher: dict[str, Any] | None = None
     digest: str = field(default="", compare=False)
     """Of the stored state that this was read from, and not itself stored."""

@@ -9,6 +9,7 @@ from jaxrl.data.prompts import PromptSet
 from jaxrl.learning.optimizer import learning_rate
 from jaxrl.metrics.progress import Progress
 from jaxrl.rewards.pool import RewardPool
+from jaxrl.run.judges import Judge
 from jaxrl.sampling.sampler import Sampler
 
 _CHECKED_ROWS, _LISTED_ROWS = 100_000, 5
@@ -16,7 +17,7 @@ _CHECKED_ROWS, _LISTED_ROWS = 100_000, 5
 
 def of_rows(
     progress: Progress,
-    rewards: RewardPool | None,
+    judge: Judge | None,
     train: PromptSet | None,
     held_out: Mapping[str, PromptSet],
 ) -> None:
@@ -27,7 +28,7 @@ def of_rows(
             total = len(prompts) + prompts.dropped
             progress.warn(f"{name}: dropped {prompts.dropped} overlong prompt(s) of {total}")
         answers = itertools.islice(prompts.answers(), _CHECKED_ROWS)
-        if rewards and (lines := rewards.unreadable_answers(answers)):
+        if isinstance(judge, RewardPool) and (lines := judge.unreadable_answers(answers)):
             listed = "".join(f"\n  {line}" for line in lines[:_LISTED_ROWS])
             progress.warn(
                 f"{name}: {len(lines)} answer(s) cannot be read, so their samples will be "

@@ -4,7 +4,7 @@ Only the leader writes here.
 """
 
 import contextlib
-import dataclasses
+import itertools
 import json
 import math
 import secrets
@@ -149,7 +149,6 @@ class Workdir:
 def _sample_record(group: Group, response: Response) -> dict[str, Any]:
     draw, score = group.draw, response.score
     status = "filtered" if score.failure is None else "unscored"
-    turns = [dataclasses.asdict(turn) for turn in response.turns]
     return {
         "sample_index": response.sample_index,
         "draw_index": draw.index,
@@ -166,6 +165,23 @@ def _sample_record(group: Group, response: Response) -> dict[str, Any]:
         "reward": score.reward,
         "advantage": response.advantage,
         "status": status if response.advantage is None else "trained",
-        **({"turns": turns, "logprobs": None} if turns else {}),
+        **_turn_records(response),
         **({"failure": score.failure} if score.failure else {}),
     }
+
+
+def _turn_records(response: Response) -> dict[str, Any]:
+    turns = response.turns
+    records: list[Any] = [{"prompt_tokens": t.prompt_tokens, "tokens": t.tokens} for t in turns]
+    if not response.is_episode:
+        return {"turns": records, "logprobs": None} if turns else {}
+    logprobs = iter(response.logprobs.tolist())
+    for number, (record, turn) in enumerate(zip(records, turns, strict=True)):
+        record |= {
+            "logprobs": list(itertools.islice(logprobs, len(turn.tokens))),
+            "observation": turn.observation,
+            "completion": turn.completion,
+            "stop_reason": turn.stop_reason,
+            "continues": number > 0 and turn.continues(turns[number - 1]),
+        }
+    return {"prompt_tokens": turns[0].prompt_tokens if turns else [], "turns": records}

@@ -15,6 +15,8 @@ class Choice:
     temperature: float
     top_p: float | None = None
     top_k: int | None = None
+    per_slot: bool = False
+    """Whether each slot has a further temperature and top-p of its own."""
 
     def __call__(
         self,
@@ -22,6 +24,7 @@ class Choice:
         key: UInt32[Array, " 2"],
         sample_index: Int[Array, " slots"],
         position: Int[Array, " slots"],
+        settings: Float[Array, "slots 2"] | None = None,
     ) -> Int[Array, " slots"]:
         """A token depends on the key, the sample and the position in it, not on the slot."""
         if self.temperature == 0:
@@ -31,11 +34,25 @@ class Choice:
             logprobs = jnp.where(logprobs >= lowest, logprobs, MASKED)
         if self.top_p is not None and self.top_p < 1:
             logprobs = jnp.where(_nucleus(jax.nn.softmax(logprobs), self.top_p), logprobs, MASKED)
+        if self.per_slot and settings is not None:
+            logprobs = _as_asked(logprobs, settings[:, :1], settings[:, 1:])
 
         def draw(row: Array, index: Array, position: Array) -> Array:
             return _categorical(jax.random.fold_in(jax.random.fold_in(key, index), position), row)
 
         return jax.vmap(draw)(logprobs, sample_index, position)
+
+
+def _as_asked(logprobs: Float[Array, "slots vocab"], temperature: Array, top_p: Array) -> Array:
+    best = jnp.arange(logprobs.shape[-1]) == logprobs.argmax(-1, keepdims=True)
+    is_greedy = (temperature < 1e-5) | (top_p == 0)
+    scaled = jnp.maximum(logprobs / jnp.where(is_greedy, 1, temperature), MASKED)
+    logprobs = jax.nn.log_softmax(jnp.where(is_greedy & ~best, MASKED, scaled))
+
+    def cut(x: Array) -> Array:
+        return jnp.where((top_p >= 1) | is_greedy | _nucleus(jnp.exp(x), top_p), x, MASKED)
+
+    return jax.lax.cond((top_p < 1).any(), cut, lambda x: x, logprobs)
 
 
 def _categorical(key: Array, logprobs: Float[Array, " vocab"]) -> Array:
@@ -53,7 +70,7 @@ def _categorical(key: Array, logprobs: Float[Array, " vocab"]) -> Array:
     return block * width + (blocks[block] + noise[:width]).argmax()
 
 
-def _nucleus(probabilities: Float[Array, "slots vocab"], top_p: float) -> Array:
+def _nucleus(probabilities: Float[Array, "slots vocab"], top_p: float | Array) -> Array:
     """Mark the fewest likeliest tokens that hold `top_p`, and ties with the last of them.
 
     Positive floats order as their bits do, so the threshold is found bit by bit, with no sort.

@@ -58,6 +58,10 @@ class Slots(NamedTuple):
     """Tokens sampled so far."""
     budget: Int[Array, " slots"]
     """Tokens to sample in this dispatch; 0 for an empty slot."""
+    key_offset: Int[Array, " slots"]
+    """With `length`, the position that a token's random key depends on."""
+    settings: Float[Array, "slots 2"]
+    """Temperature and top-p, read only by a `Choice` that is `per_slot`."""
     sharing: Sharing
 
 
@@ -248,7 +252,8 @@ class Programs:
             caches = list(zip(prompts, own, strict=True))
             hidden, own = decoder(status.token, positions, attend, caches, dtype=self._dtype)
             logits = project(hidden, decoder.head, jnp.float32)
-            token, *_ = columns = self._choose(logits, key, slots.sample_index, length)
+            by_slot = slots.sample_index, slots.key_offset + length, slots.settings
+            token, *_ = columns = self._choose(logits, key, *by_slot)
             chunk = Chunk(*(x.at[:, index].set(y) for x, y in zip(chunk, columns, strict=True)))
             stops = jnp.isin(token, jnp.array(self._stop_ids, jnp.int32))
             status = Status(
@@ -263,17 +268,17 @@ class Programs:
         start = jnp.int32(0), own, _at_start(slots), chunk
         return jax.lax.while_loop(go_on, step, start)[1:]
 
-    def _choose(self, logits: Array, key: Array, sample_index: Array, position: Array) -> Chunk:
+    def _choose(self, logits: Array, key: Array, *by_slot: Array) -> Chunk:
         """One token for each slot."""
 
-        def choose(logits: Array, sample_index: Array, position: Array) -> Chunk:
+        def choose(logits: Array, *by_slot: Array) -> Chunk:
             logprobs = self._distribution.normalise(logits)
-            token = self._choice(logprobs, key, sample_index, position).astype(jnp.int32)
+            token = self._choice(logprobs, key, *by_slot).astype(jnp.int32)
             return Chunk(token, logprobs[jnp.arange(len(token)), token], entropy(logprobs))
 
         count, vocabulary = logits.shape
         if vocabulary == self._model.architecture.vocab_size:
-            return choose(logits, sample_index, position)
+            return choose(logits, *by_slot)
 
         # Trade a part of the vocabulary for all slots against all of it for a part of the slots.
         def dealt(x: Array) -> Array:
@@ -283,7 +288,7 @@ class Programs:
         devices, here = self.mesh.shape["tensor"], jax.lax.axis_index("tensor")
         logits = jax.lax.all_to_all(dealt(logits), "tensor", 0, 1)
         logits = logits.reshape(len(logits), -1)
-        chosen = choose(logits, dealt(sample_index)[here], dealt(position)[here])
+        chosen = choose(logits, *(dealt(x)[here] for x in by_slot))
         return Chunk(*(x[:count] for x in jax.lax.all_gather(chosen, "tensor", tiled=True)))
 
 

@@ -32,9 +32,9 @@ def rebuild_rows(responses: Sequence[Resumed], replicas: int, width: int) -> lis
     size, count = _STRETCH_TOKENS, width // _STRETCH_TOKENS
     rows: list[tuple[np.ndarray, np.ndarray]] = []
     used = [0] * replicas
-    for replica, slot, entry, prompt, tokens in responses:
+    for replica, slot, entry, prompt, tokens, done in responses:
         read = np.append(prompt[-1], tokens[:-1])
-        for start in range(0, len(read), size):
+        for start in range(done, len(read), size):
             row, place = divmod(used[replica], count)
             if row == len(rows):
                 shapes = (replicas * count, size), (len(Stretches._fields), replicas * count)

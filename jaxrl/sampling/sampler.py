@@ -82,7 +82,7 @@ class Decoding:
                 self._store(chunk, np.asarray(status.gained).reshape(scheduler.length.shape))
             if stop_strings:
                 so_far = {replica: fields[0] for replica, fields in self._buffers.items()}
-                status = stop_strings.apply(status, scheduler.length, so_far)
+                status = stop_strings.apply(status, scheduler.turn_start, scheduler.length, so_far)
             yield [self._read(e) for e in scheduler.advance(status) if e.replica in self._buffers]
 
     def _dispatch(self, program: Callable[..., Any], slots: Slots) -> tuple[Status, Chunk]:
@@ -98,7 +98,7 @@ class Decoding:
         cached, resumed = self._scheduler.admit()
         for row in prefill_rows(cached, mesh.shape["replica"], width):
             self._prompts = programs.prefill(weights, self._prompts, put_batch(mesh, row))
-        for known in rebuild_rows(resumed, mesh.shape["replica"], width):
+        for known in rebuild_rows(resumed, mesh.shape["replica"], programs.sizes.rebuild_tokens):
             self._own = programs.rebuild(weights, self._prompts, self._own, put_batch(mesh, known))
         for response in resumed:
             if fields := self._buffers.get(response.replica):

@@ -15,6 +15,24 @@ from jaxrl.sampling.sizes import SamplerSizes
 
 _REFILL_TOKENS = 16
 """While samples wait, dispatches are this short, so that a finished slot idles little."""
+_NONE = np.zeros(0, np.int32)
+_POSITIONS_PER_CALL = 1 << 20
+"""Part of what a seed means. An episode's first turn has the random keys of a single answer."""
+
+
+class Call(NamedTuple):
+    """A turn of an episode. Its counts are of the tokens after the request's."""
+
+    number: int
+    first_token: int
+    """This sample's own, in place of the request's last."""
+    start: int
+    end: int
+    """The turn is cut off here."""
+    unchanged: int
+    """The tokens, from `first_token` on, that the sample had in the round before."""
+    settings: tuple[float, float] = (1, 1)
+    """Temperature and top-p, for a sampler that has none of its own."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +43,8 @@ class Request:
     sample_indices: Sequence[int]
     so_far: Mapping[int, np.ndarray] = field(default_factory=dict)
     """The tokens of those that are half sampled."""
+    calls: Mapping[int, Call] = field(default_factory=dict)
+    """For episodes."""
 
 
 class Cached(NamedTuple):
@@ -36,13 +56,14 @@ class Cached(NamedTuple):
 
 
 class Resumed(NamedTuple):
-    """A half-sampled response that has just got a slot."""
+    """A response with tokens that its slot has yet to read."""
 
     replica: int
     slot: int
     entry: int
     prompt: Sequence[int]
     tokens: np.ndarray
+    read: int = 0
 
 
 class Ended(NamedTuple):
@@ -58,7 +79,8 @@ class Ended(NamedTuple):
 class Scheduler:
     """A group lives on one replica. Any free slot there goes to any waiting sample.
 
-    A half-sampled response keeps its slot for the next round, unless another has to have it.
+    A half-sampled response, or an episode between turns, keeps its slot for the next round, unless
+    another has to have it.
     """
 
     def __init__(self, sizes: SamplerSizes, replicas: int) -> None:
@@ -71,6 +93,9 @@ class Scheduler:
         """The sample in each slot of each replica; -1 for none."""
         self.length, self._start, self._goal = np.zeros((3, *slots), np.int32)
         self._token, self._entry, self._seat = np.zeros((3, *slots), np.int32)
+        self.turn_start, self._end, self._key_offset = np.zeros((3, *slots), np.int32)
+        self._is_turn, self._settings = np.zeros(slots, bool), np.ones((*slots, 2), np.float32)
+        self._resumed: list[Resumed] = []
         # Of each entry's group: the samples that have not stopped, and those that have work left.
         self._group, self._unfinished, self._busy = np.zeros((3, *entries), np.int32)
         self._prompt_length = np.zeros(entries, np.int32)
@@ -85,42 +110,51 @@ class Scheduler:
         self._round_tokens = tokens
         slots = {self.sample_index[r, s]: (r, s) for r, s in np.argwhere(self.sample_index >= 0)}
         entries = {self._group[r, e]: (r, e) for r, e in np.argwhere(self._unfinished)}
+        self.sample_index[:], self._unfinished[:] = -1, 0  # what no request claims is free
         for request in requests:
-            if not (cached := entries.get(self._group_of(request))):
+            cached = entries.get(self._group_of(request))
+            if not cached or self._prompt_length[cached] != len(request.tokens) - 1:
                 self._queue.append(request)
                 continue
-            self._busy[cached] = len(request.sample_indices)
+            self._unfinished[cached] = self._busy[cached] = len(request.sample_indices)
             for index in request.sample_indices:
-                if index in slots:
-                    self._set_goal(slots[index])
+                if at := slots.get(index):
+                    self._place(at, index, cached[1], request, int(self.length[at]))
                 else:
                     self._waiting[cached[0]].append((index, cached[1], request))
 
     def _group_of(self, request: Request) -> int:
         return request.sample_indices[0] // self._sizes.seats
 
-    def _set_goal(self, at: tuple[int, int]) -> None:
-        self._start[at] = self.length[at]
-        self._goal[at] = min(int(self.length[at]) + self._round_tokens, self._sizes.max_new_tokens)
+    def _place(
+        self, at: tuple[int, int], index: int, entry: int, request: Request, held: int
+    ) -> None:
+        """The slot's cache has `held` tokens of this sample, as it was in the round before."""
+        so_far, limit = request.so_far.get(index, _NONE), self._sizes.max_new_tokens
+        call = request.calls.get(index) or Call(0, request.tokens[-1], 0, limit, held)
+        self.sample_index[at], self._is_turn[at] = index, index in request.calls
+        self.length[at] = self._start[at] = length = len(so_far)
+        self._token[at] = so_far[-1] if length else call.first_token
+        self._entry[at], self._seat[at] = entry, index % self._sizes.seats
+        self._seated[at[0], entry, index % self._sizes.seats] = at[1]
+        self._goal[at], self._end[at] = min(length + self._round_tokens, call.end), call.end
+        self.turn_start[at], self._settings[at] = call.start, call.settings
+        self._key_offset[at] = call.number * _POSITIONS_PER_CALL - call.start
+        if (read := min(held, call.unchanged)) < length:
+            prompt = [*request.tokens[:-1], call.first_token]
+            self._resumed.append(Resumed(*at, entry, prompt, so_far, read))
 
     def admit(self) -> tuple[list[Cached], list[Resumed]]:
         """Fill the idle slots, and return what must be in the caches before they decode."""
         idle = self.length == self._goal
         starved = any(len(w) < n for w, n in zip(self._waiting, idle.sum(1), strict=True))
-        cached, resumed = self._cache_prompts() if starved else [], []
+        cached = self._cache_prompts() if starved else []
         for replica, waiting in enumerate(self._waiting):
             slots = np.flatnonzero(idle[replica])
             empty_first = np.argsort(self.sample_index[replica, slots] >= 0, kind="stable")
             for slot in slots[empty_first][: len(waiting)].tolist():
-                index, entry, request = waiting.popleft()
-                at, so_far = (replica, slot), request.so_far.get(index, np.zeros(0))
-                self.sample_index[at], self.length[at] = index, len(so_far)
-                self._token[at] = so_far[-1] if len(so_far) else request.tokens[-1]
-                self._entry[at], self._seat[at] = entry, index % self._sizes.seats
-                self._seated[replica, entry, self._seat[at]] = slot
-                self._set_goal(at)
-                if len(so_far):
-                    resumed.append(Resumed(replica, slot, entry, request.tokens, so_far))
+                self._place((replica, slot), *waiting.popleft(), held=0)
+        resumed, self._resumed = self._resumed, []
         return cached, resumed
 
     def _cache_prompts(self) -> list[Cached]:
@@ -150,6 +184,7 @@ class Scheduler:
         budget = np.minimum(self._goal - self.length, steps)
         lengths = np.where(self._busy > 0, self._prompt_length, 0)
         own: Any = self.sample_index, self._token, self.length, budget
+        own += self._key_offset, self._settings
         shared: Any = self._entry, self._seat, self._seated, lengths
         return jax.tree.map(np.concatenate, Slots._make([*own, Sharing(*shared)]))
 
@@ -161,13 +196,13 @@ class Scheduler:
         ended = []
         for replica, slot in np.argwhere((gained > 0) & (stopped | (self.length == self._goal))):
             at, entry = (replica, slot), (replica, self._entry[replica, slot])
-            is_full = self.length[at] == self._sizes.max_new_tokens
+            is_full = self.length[at] == self._end[at]
             reason: StopReason | None = "stop" if stopped[at] else "length" if is_full else None
             span = slice(self._start[at], self.length[at])
             ended.append(Ended(int(replica), int(slot), int(self.sample_index[at]), span, reason))
             self._busy[entry] -= 1
             self._goal[at] = self.length[at]
-            if reason:
+            if reason and not self._is_turn[at]:
                 self._unfinished[entry] -= 1
                 self.sample_index[at] = -1
         return ended

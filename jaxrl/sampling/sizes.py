@@ -15,6 +15,8 @@ _PROMPTS_PER_FULL_GROUP = 3
 """A prompt stays until its longest sample ends, so slots need more prompts than they could fill."""
 _MEMORY_SHARE = 0.25
 """Of a device, for the cache; and as much again for the sampler's weights."""
+_WIDEST_ROW = 2048
+"""Unless one prompt is longer."""
 _WORTH_SHRINKING = 1e10
 """Parameters times new tokens. Below this, more programs take longer to compile than they save."""
 
@@ -30,6 +32,7 @@ class SamplerSizes:
     """Samples of one prompt."""
     prompt_capacity: int
     max_new_tokens: int
+    """For episodes, all that may follow the shared prompt."""
     prefill_tokens: int
     narrower: tuple[int, ...] = ()
     """Smaller batches, to which decoding shrinks as slots run empty. Each is a compilation."""
@@ -37,6 +40,10 @@ class SamplerSizes:
     @property
     def own_capacity(self) -> int:
         return _capacity(self.max_new_tokens)
+
+    @property
+    def rebuild_tokens(self) -> int:
+        return min(self.prefill_tokens, _WIDEST_ROW)
 
 
 def choose_sizes(
@@ -70,7 +77,7 @@ def choose_sizes(
     slots = min(slots, groups * group_size)
     prompts = min(groups, slots, _PROMPTS_PER_FULL_GROUP * math.ceil(slots / group_size))
     on_cpu = platform(mesh) == "cpu"
-    row = min(int(prompts * prompt_lengths.mean()), 256 if on_cpu else 2048)
+    row = min(int(prompts * prompt_lengths.mean()), 256 if on_cpu else _WIDEST_ROW)
     prefill_tokens = round_up(max(row, int(prompt_lengths.max())), 64 if on_cpu else 128)
     # A TPU's kernel skips empty slots, and its products cost no less with fewer rows.
     shrinks = platform(mesh) != "tpu" and model.size * max_new_tokens >= _WORTH_SHRINKING

@@ -27,18 +27,26 @@ class StopStrings:
             return None
         return next(filter(holds_one, range(checked + 1, len(tokens) + 1)))
 
-    def apply(self, status: Status, before: np.ndarray, tokens: Mapping[int, np.ndarray]) -> Status:
+    def apply(
+        self,
+        status: Status,
+        start: np.ndarray,
+        before: np.ndarray,
+        tokens: Mapping[int, np.ndarray],
+    ) -> Status:
         """Cut a dispatch's gains at the stop strings, so that its length changes no sample.
 
-        `tokens` has the slots of this host's replicas. All hosts must call this together.
+        `tokens` has the slots of this host's replicas, with each reply from `start` on. All hosts
+        must call this together.
         """
         gained, stopped = (np.array(x).reshape(before.shape) for x in status[1:])
         ends = {}
         for replica, slots in tokens.items():
             for slot in np.flatnonzero(gained[replica]):
                 at = replica, int(slot)
-                if end := self.end(slots[slot, : before[at] + gained[at]].tolist(), before[at]):
-                    ends[at] = end
+                reply = slots[slot, start[at] : before[at] + gained[at]].tolist()
+                if end := self.end(reply, before[at] - start[at]):
+                    ends[at] = start[at] + end
         for of_one_host in exchange(ends):
             for at, end in of_one_host.items():
                 gained[at], stopped[at] = end - before[at], True

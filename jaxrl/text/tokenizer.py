@@ -109,8 +109,24 @@ class Tokenizer:
         encoded = self._codec.encode(rendered)
         return [ids if ids[: len(start)] == start else start + ids for ids in encoded]
 
+    def encode_after(self, context: str, text: str) -> list[int]:
+        """The ids of `text` for a model that has read `context` already.
+
+        If a token would span the seam, the text is encoded after something else. On its own it
+        might get a BOS or a space.
+        """
+        for before in (context, "\n", self.decode([] if self.eos_id is None else [self.eos_id])):
+            lead, joined = self.encode([before, before + text])
+            if joined[: len(lead)] == lead:
+                break
+        return joined[len(lead) :]
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._codec.decode(ids)
+
+    def completion(self, tokens: list[int]) -> str:
+        """A response's text, without its stop token."""
+        return self.decode(tokens[:-1] if tokens[-1] in self.stop_ids else tokens)
 
 
 def _template_sources(folder: Path, settings: dict[str, Any]) -> tuple[str | None, str | None]:

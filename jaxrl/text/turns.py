@@ -70,16 +70,10 @@ def _turn(tokenizer: Tokenizer, context: str, reply: str, said: object) -> Turn:
     """`said` is the reply as the row has it. A stop token in there does not end the turn."""
     if tokenizer.eos_id is None:
         raise InputError("the model has no EOS token with which to end the assistant's turn")
-    prompt_tokens, joined = tokenizer.encode([context, context + reply])
+    (prompt_tokens,) = tokenizer.encode([context])
     if not prompt_tokens:
         raise InputError("the assistant's message has no tokens before it")
-    lead = prompt_tokens
-    # A token may span the seam, but a sampler is given the context's own tokens. The reply is then
-    # encoded after other text, since the start of a text may get a BOS or a space.
-    for other in ("\n", tokenizer.decode([tokenizer.eos_id])):
-        if joined[: len(lead)] != lead:
-            lead, joined = tokenizer.encode([other, other + reply])
-    tokens = joined[len(lead) :]
+    tokens = tokenizer.encode_after(context, reply)
 
     stops = [at for at, token in enumerate(tokens) if token in tokenizer.stop_ids]
     text = json.dumps(said, ensure_ascii=False)

@@ -101,6 +101,10 @@ TESTED_ELSEWHERE = {
     "algorithm.normaliser_tokens": "learning/test_presets.py",
     "algorithm.overlong_penalty": "learning/test_advantages.py",
     **{f"algorithm.teacher_{x}": "run/test_distillation.py" for x in ("path", "weight")},
+    **{
+        f"rollout.{x}": "run/test_episodes.py"
+        for x in ("agent", "endpoint", "max_turns", "max_context_tokens", "agent_timeout_seconds")
+    },
     "rollout.round_tokens": "run/test_asynchronous.py",
     "rollout.max_staleness_updates": "rollout/test_collector.py",
     "rollout.drop_uniform_groups": "rollout/test_collector.py",

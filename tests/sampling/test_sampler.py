@@ -6,7 +6,6 @@ import pytest
 
 from jaxrl.errors import RunError
 from jaxrl.kernels.backends import Kernels
-from jaxrl.rollout.roller import completion_text
 from jaxrl.sampling.sampler import Decoding
 from jaxrl.sampling.scheduler import Request
 from tests import helpers
@@ -164,7 +163,7 @@ def test_a_stop_string_ends_a_response_at_the_token_that_completes_it(layout):
     assert tokens_of(responses) == expected
     for r in responses:
         assert len(r.logprobs) == len(r.tokens)
-        assert (r.stop_reason == "stop") == completion_text(r, setup.tokenizer).endswith(
+        assert (r.stop_reason == "stop") == setup.tokenizer.completion(r.tokens.tolist()).endswith(
             tuple(strings)
         )
 

@@ -14,6 +14,13 @@ CHATML = (
     "{% else %}{{ m.content }}</s>{% endif %}{{ '\\n' }}{% endfor %}"
     "{{ '<s>assistant\\n' if add_generation_prompt }}"
 )
+# Tools and their calls, as Qwen 2.5 and Hermes lay them out.
+HERMES = (
+    "{% if tools %}<s>system\n{{ tools | tojson }}</s>{{ '\\n' }}{% endif %}"
+    "{% for m in messages %}<s>{{ m.role + '\\n' + m.content }}{% for c in m.tool_calls %}"
+    "{{ '\\n' if m.content or not loop.first }}<tool_call>\n{{ c.function | tojson }}\n</tool_call>"
+    "{% endfor %}</s>{{ '\\n' }}{% endfor %}{{ '<s>assistant\\n' if add_generation_prompt }}"
+)
 # Only the last message keeps its thinking, and it always has some.
 QWEN3 = (
     "{% for m in messages %}<s>{{ m.role + '\\n' }}{% set parts = m.content.split('</think>') %}"

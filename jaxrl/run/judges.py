@@ -1,0 +1,38 @@
+"""What gives samples their rewards: reward functions, or an agent."""
+
+from collections.abc import Callable
+
+from jaxrl.agents.dialogue import ChatFormat
+from jaxrl.agents.running import Agent
+from jaxrl.config.schema import Config
+from jaxrl.rewards.pool import RewardPool
+from jaxrl.rollout.episodes import EpisodeRoller
+from jaxrl.rollout.roller import Roller
+from jaxrl.run.setup import Setup
+from jaxrl.sampling.sampler import Sampler
+
+Judge = RewardPool | Agent
+
+
+def open_judge(config: Config) -> Judge | None:
+    """The caller closes it."""
+    if config.algorithm.supervised:
+        return None
+    return Agent(config.rollout) if config.rollout.agent else RewardPool(config.reward)
+
+
+def make_roller(
+    setup: Setup,
+    sampler: Sampler,
+    judge: Judge | None,
+    pause: Callable[[], None],
+    warn: Callable[[str], None],
+) -> Roller | EpisodeRoller:
+    if isinstance(judge, Agent):
+        return EpisodeRoller(sampler, chat_format(setup, warn), judge, setup.config.rollout, pause)
+    return Roller(sampler, setup.tokenizer, judge, pause)
+
+
+def chat_format(setup: Setup, warn: Callable[[str], None]) -> ChatFormat:
+    arguments = setup.config.model.template_arguments or {}
+    return ChatFormat(setup.tokenizer, arguments, setup.context_tokens, warn)

@@ -1,0 +1,95 @@
+"""Find tool calls in a reply, as Qwen and Hermes models or as Llama 3 write them."""
+
+import json
+import re
+from typing import Any, NamedTuple, NoReturn
+
+_OPENING = re.compile(r"<tool_call>\s*|<function=([\w.-]+)>\s*")
+_CLOSING = re.compile(r"\s*(?:</tool_call>|</function>|\Z)")
+_BARE_START = re.compile(r"\s*(?:<\|python_tag\|>\s*)?")
+_BARE_GAP = re.compile(r"[\s;]*")
+_ATTEMPT = re.compile(
+    r'<tool_call>|<function=|<\|python_tag\|>|\A\s*\{\s*"name".*"parameters"', re.S
+)
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+def split_tool_calls(reply: str) -> tuple[str, list[ToolCall]]:
+    """The calls, and the text around them. A malformed call stays in the text."""
+    thought, said = _after_thinking(reply)
+    text, calls = _bare(said) or _tagged(said)
+    return ((thought + text).rstrip(), calls) if calls else (reply, [])
+
+
+def holds_malformed_call(text: str) -> bool:
+    """For the text that `split_tool_calls` left."""
+    return bool(_ATTEMPT.search(_after_thinking(text)[1]))
+
+
+def _after_thinking(reply: str) -> tuple[str, str]:
+    thought, end, said = reply.partition("</think>")
+    if end and thought.count("<tool_call>") <= thought.count("</tool_call>"):
+        return thought + end, said
+    if reply.lstrip().startswith("<think>"):
+        return thought + end, said
+    return "", reply
+
+
+def _tagged(said: str) -> tuple[str, list[ToolCall]]:
+    text, calls, done = "", [], 0
+    for opening in _OPENING.finditer(said):
+        if opening.start() < done:  # inside the arguments of the call before
+            continue
+        value, end = _json_at(said, opening.end())
+        call = _as_call({"name": opening[1], "arguments": value} if opening[1] else value)
+        if call and value is not None and (closing := _CLOSING.match(said, end)):
+            text += said[done : opening.start()]
+            calls.append(call)
+            done = closing.end()
+    return text + said[done:], calls
+
+
+def _bare(said: str) -> tuple[str, list[ToolCall]] | None:
+    """Llama 3's replies that are nothing but JSON objects."""
+    calls, at = [], _skip(_BARE_START, said, 0)
+    while at < len(said):
+        value, end = _json_at(said, at)
+        if not (call := _as_call(value)) or value.keys().isdisjoint(("parameters", "arguments")):
+            return None
+        calls.append(call)
+        at = _skip(_BARE_GAP, said, end)
+    return "", calls
+
+
+def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
+    return match.end() if (match := pattern.match(text, at)) else at
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is no JSON")
+
+
+def _json_at(text: str, start: int) -> tuple[Any, int]:
+    try:
+        return json.JSONDecoder(parse_constant=_refuse).raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None, start
+
+
+def _as_call(value: Any) -> ToolCall | None:
+    if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
+        return None
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if isinstance(arguments, str):  # some models imitate OpenAI's JSON in a string
+        arguments = _json_at(arguments, 0)[0]
+    if not name or not isinstance(arguments, dict):
+        return None
+    try:
+        json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError):  # half a surrogate pair, or a number beyond a float
+        return None
+    return ToolCall(name, arguments)

@@ -1,0 +1,152 @@
+"""The server, through the official client and by plain HTTP."""
+
+import http.client
+import json
+import queue
+import urllib.parse
+
+import openai
+import pytest
+
+from jaxrl.agents.endpoint import REQUEST_BYTES, Endpoint
+from jaxrl.agents.questions import Reply, Wishes
+from jaxrl.errors import InputError, LimitReached
+from tests.text.chats import assistant, user
+
+CALL = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+HELLO = {"model": "any", "messages": [user("hello")]}
+
+
+def policy(question):
+    text = question.messages[-1]["content"]
+    if text == "long":
+        question.answer(LimitReached("Too long."))
+    elif question.tools:
+        question.answer(Reply(assistant("So:") | {"tool_calls": [CALL]}, "tool_calls", 5, 2))
+    else:
+        if question.on_text:
+            question.on_text(text[:2].upper())
+        question.answer(Reply(assistant(text.upper()), "stop", 5, 2))
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    yield (endpoint := Endpoint("policy"))
+    endpoint.close()
+
+
+@pytest.fixture(scope="module")
+def address(endpoint):
+    return endpoint.admit(policy)
+
+
+@pytest.fixture(scope="module")
+def client(address):
+    with openai.OpenAI(**address._asdict(), max_retries=0) as client:
+        yield client
+
+
+def send(address, body=HELLO, path="/chat/completions", **headers):
+    url = urllib.parse.urlsplit(address.base_url)
+    connection = http.client.HTTPConnection(url.hostname, url.port, timeout=60)
+    headers = {"Authorization": f"Bearer {address.api_key}"} | headers
+    body = body if isinstance(body, bytes) else json.dumps(body)
+    connection.request("POST", url.path + path, body, {k: v for k, v in headers.items() if v})
+    return connection
+
+
+def refusal(*arguments, **options):
+    response = send(*arguments, **options).getresponse()
+    error = json.loads(response.read())["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return response.status, error["code"], error["message"]
+
+
+def test_a_completion_has_its_message_and_usage(client):
+    completion = client.chat.completions.create(**HELLO)
+    type(completion).model_validate(completion.model_dump())
+    (choice,), usage = completion.choices, completion.usage
+    assert (choice.message.content, choice.finish_reason) == ("HELLO", "stop")
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (5, 2, 7)
+    assert [model.id for model in client.models.list()] == ["policy"]
+
+
+def test_tools_go_in_and_calls_come_out_unless_the_request_wants_none(client):
+    (choice,) = client.chat.completions.create(**HELLO, tools=TOOLS).choices
+    assert (choice.finish_reason, choice.message.tool_calls[0].model_dump()) == ("tool_calls", CALL)
+    (choice,) = client.chat.completions.create(**HELLO, tools=TOOLS, tool_choice="none").choices
+    assert choice.message.tool_calls is None
+
+
+def test_a_stream_adds_up_to_the_same_reply(client):
+    options = {"stream_options": {"include_usage": True}, **HELLO}
+    *chunks, last = client.chat.completions.create(stream=True, **options)
+    assert [c.choices[0].delta.content for c in chunks] == ["", "HE", "LLO", None]
+    assert (chunks[-1].choices[0].finish_reason, last.usage.total_tokens) == ("stop", 7)
+    with client.chat.completions.stream(tools=TOOLS, **options) as stream:
+        message = stream.get_final_completion().choices[0].message
+    assert (message.content, message.tool_calls[0].function.arguments) == ("So:", '{"a": 1}')
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_limit_is_openais_own_error(client, stream):
+    with pytest.raises(openai.BadRequestError) as raised:
+        client.chat.completions.create(model="any", messages=[user("long")], stream=stream)
+    assert raised.value.code == "context_length_exceeded"
+
+
+def test_it_listens_on_loopback_only(endpoint):
+    assert [host for host, _ in endpoint._runner.addresses] == ["127.0.0.1"]
+
+
+def test_only_an_episodes_own_key_opens_it_and_only_until_it_ends(endpoint, address):
+    other = endpoint.admit(policy)
+    for header in ("", "Bearer", "Bearer é", f"Bearer {other.api_key}", address.api_key):
+        assert refusal(address, Authorization=header)[:2] == (401, "invalid_api_key")
+    assert send(other).getresponse().status == 200
+    endpoint.dismiss(other)
+    assert refusal(other) == (410, "ended", "The episode has ended.")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"{", "not JSON"),
+        (b"\xff", "not JSON"),
+        (b"[" * 100_000, "not JSON"),
+        ([], "a JSON object"),
+        ({}, "messages must be a list"),
+        (HELLO | {"n": 2}, "n must be 1"),
+        (HELLO | {"temperature": "hot"}, "temperature must be a number"),
+        (HELLO | {"max_tokens": 0}, "max_tokens must be a whole number"),
+        (HELLO | {"stop": [""]}, "stop must be"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_bad_request_is_refused_by_name(address, body, message):
+    status, _, text = refusal(address, body)
+    assert status == 400
+    assert message in text
+
+
+def test_other_errors_have_openais_shape_too(address):
+    assert refusal(address, b" " * (REQUEST_BYTES + 1))[:2] == (413, "request_too_large")
+    assert refusal(address, path="/responses")[0] == 404
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_brings_its_wishes_and_is_cancelled_when_its_client_leaves(endpoint, stream):
+    asked = queue.SimpleQueue()
+    wishes = {"max_completion_tokens": 3, "temperature": 0, "stop": "x", "stream": stream}
+    connection = send(endpoint.admit(asked.put), HELLO | wishes)
+    question = asked.get(timeout=60)
+    assert question.wishes == Wishes(3, 0, None, ("x",))
+    question.reply.add_done_callback(asked.put)
+    connection.close()
+    assert asked.get(timeout=60).cancelled()
+
+
+def test_a_port_in_use_is_an_input_error(address):
+    with pytest.raises(InputError, match=r"Cannot listen on 127\.0\.0\.1"):
+        Endpoint("policy", urllib.parse.urlsplit(address.base_url).port)

@@ -1,0 +1,257 @@
+"""Whole runs with an agent."""
+
+import itertools
+import json
+import shutil
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+from jaxrl.cli import main
+from jaxrl.errors import InputError, RunError
+from jaxrl.learning import packing
+from jaxrl.sampling import sampler
+from tests import helpers
+from tests.helpers import Folder, agent, finish, finish_all, flags
+
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
+PLAIN = (
+    "{% for m in messages %}{{ m.content }}"
+    "{{ '</s>' if m.role == 'assistant' else '=' }}{% endfor %}"
+)
+# Only the last reply stays, and the prompt for the first has a tail that no later prompt has.
+REWRITING = PLAIN.replace("m.content", "m.content if m.role == 'user' or loop.revindex < 3")
+TAILED = PLAIN + "{{ '00' if messages | length == 1 }}"
+CARRYING = {"rollout__prompts_in_flight": 4, "rollout__round_tokens": 3, "run__max_steps": 4}
+
+
+def with_template(folder, template):
+    (folder / "chat_template.jinja").write_text(template)
+
+
+def options_for(folder, template=PLAIN):
+    shutil.copytree(helpers.ROOT / "jaxrl/examples/reverse", folder, dirs_exist_ok=True)
+    with_template(folder, template)
+    limits = {"rollout__max_context_tokens": 96, "rollout__max_turns": 4}
+    return {"model__path": str(folder), **agent("talk"), **limits}
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    return options_for(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory, options):
+    return helpers.train(tmp_path_factory.mktemp("baseline"), **options)
+
+
+@pytest.fixture(scope="module")
+def carrying(tmp_path_factory, options):
+    return helpers.train(tmp_path_factory.mktemp("carrying"), **options | CARRYING)
+
+
+def turns_of(samples):
+    return [turn for sample in samples for turn in sample["turns"]]
+
+
+@pytest.mark.parametrize(
+    ("template", "name", "continuing"),
+    [
+        (PLAIN, "talk", {1, 2}),
+        (REWRITING, "talk", {1}),
+        (TAILED, "talk", {2}),
+        (PLAIN, "apart", {1, 2}),
+    ],
+    ids=["plain", "rewriting", "tailed", "apart"],
+)
+def test_logprobs_are_transformers_on_the_joined_tokens_and_only_replies_have_a_loss(
+    train, options, tmp_path, template, name, continuing
+):
+    from tests.models.test_against_transformers import load, logprobs, save_tiny
+
+    model = save_tiny("mistral" if name == "apart" else "qwen3", folder := tmp_path / "model")
+    with_template(folder, template)
+    changes = model | agent(name) | {"run__max_steps": 1, "algorithm__entropy_weight": 0.1}
+    with mock.patch.object(packing, "_fill", wraps=packing._fill) as fill:
+        run = train(**options | changes)
+    theirs, samples = load(folder), run.samples
+    for turn in turns_of(samples):
+        expected = logprobs(theirs, turn["prompt_tokens"], turn["tokens"])
+        np.testing.assert_allclose(turn["logprobs"], expected, atol=1e-4)
+    assert run.metrics[0]["train/logprob_gap_max"] < 1e-4
+    numbered = (pair for sample in samples for pair in enumerate(sample["turns"]))
+    assert {number for number, turn in numbered if turn["continues"]} == continuing
+
+    # Each episode has the same weight in all, spread evenly over its own tokens.
+    rows = [call.args[0] for call in fill.call_args_list]
+    found = [(t, w) for row in rows for t, w in zip(row.targets, row.weights, strict=True) if w]
+    wanted = [(t, np.float32(1 / len(s["tokens"]) / 8)) for s in samples for t in s["tokens"]]
+    assert sorted(found) == sorted(wanted)
+
+
+def test_the_records_and_metrics_tell_of_each_turn(baseline):
+    for sample in baseline.samples:
+        turns = sample["turns"]
+        assert len(turns) == 1 + sample["sample_index"] % 3
+        assert sample["prompt_tokens"] == turns[0]["prompt_tokens"]
+        assert sample["completion"] == turns[-1]["completion"]
+        assert turns[0]["observation"] == f"{sample['prompt']}="
+        for name in ("tokens", "logprobs"):
+            assert sample[name] == [x for turn in turns for x in turn[name]]
+        assert (sample["stop_reason"] == "stop") == all(t["tokens"][-1] == 2 for t in turns)
+    first = baseline.metrics[0]
+    assert (first["episode/turns_mean"], first["episode/sequences_mean"]) == (15 / 8, 1)
+    assert first["reward/talk/mean"] == first["reward/mean"]
+    assert main.run(["report", f"--workdir={baseline.path}"]) == 0
+    assert "Turn 3: read" in (baseline.path / "report.html").read_text()
+
+
+def test_a_turn_that_continues_reads_only_its_observation(train, options):
+    with (
+        mock.patch.object(sampler, "rebuild_rows", wraps=sampler.rebuild_rows) as rebuilt,
+        mock.patch.object(sampler, "prefill_rows", wraps=sampler.prefill_rows) as prefilled,
+    ):
+        samples = train(**options, run__max_steps=1).samples
+    pairs = (pair for sample in samples for pair in itertools.pairwise(sample["turns"]))
+    new = sum(len(b["prompt_tokens"]) - len(a["prompt_tokens"] + a["tokens"]) for a, b in pairs)
+    assert sum(len(r.tokens) - r.read for c in rebuilt.call_args_list for r in c.args[0]) == new
+    assert sum(len(call.args[0]) for call in prefilled.call_args_list) == 2
+
+
+def test_the_official_client_gives_the_same_tokens_whatever_settings_it_asks_for(
+    train, options, baseline
+):
+    run = train(**options | agent("talk_by_openai"), rollout__endpoint=True)
+    assert run.samples == baseline.samples
+    jax.tree.map(np.testing.assert_array_equal, run.arrays(), baseline.arrays())
+
+
+def test_fewer_slots_and_shorter_rounds_give_the_same_run(train, options, baseline):
+    run = train(**options, rollout__slots_per_replica=3, rollout__round_tokens=3)
+    helpers.assert_same_to_rounding(run, baseline)
+
+
+def test_one_turn_is_a_single_answer_and_each_further_call_has_its_own_keys(train, options):
+    single = train("single", model__path=options["model__path"], run__max_steps=1).samples
+    once = train("once", **options | agent("once"), run__max_steps=1).samples
+    assert [s["tokens"] for s in once] == [s["tokens"] for s in single]
+    twice = train("twice", **options | agent("twice_the_same"), run__max_steps=1)
+    assert twice.metrics[0]["reward/mean"] < 0.5
+
+
+def test_a_stop_string_ends_a_turn_only_from_within_it(train, options):
+    strings = ["=", "1", "23"]  # every prompt ends with the first
+    turns = turns_of(train(**options, rollout__stop_strings=strings).samples)
+    for turn in turns:
+        text = turn["completion"]
+        assert not any(string in text[:-1] for string in strings)
+        has_ended = text.endswith(tuple(strings)) or turn["tokens"][-1] == 2
+        assert has_ended == (turn["stop_reason"] == "stop")
+    assert any(turn["completion"].endswith("1") and turn["continues"] for turn in turns)
+
+
+def test_256_episodes_run_at_once_and_those_that_fail_stop_no_other(train, options, tmp_path):
+    rows = helpers.write_rows(tmp_path / "rows", [{"prompt": "1"}] * 64)
+    sizes = {"rollout__prompts_per_step": 64, "rollout__slots_per_replica": 8, "run__max_steps": 1}
+    run = train(**options | agent("crowd") | sizes, data__train=rows)
+    for sample in run.samples:
+        kind = sample["sample_index"] % 64
+        assert sample["status"] == ("unscored" if kind < 2 else "trained")
+        if kind == 0:
+            assert ("before any turn" in sample["failure"], sample["turns"]) == (True, [])
+        if kind == 1:
+            assert "rollout.max_context_tokens=96" in sample["failure"]
+        if kind == 2:
+            assert (len(sample["turns"]), sample["stop_reason"]) == (4, "length")
+    assert (len(run.samples), run.metrics[0]["reward/unscored"]) == (256, 8)
+
+
+def test_an_episode_that_blocks_for_ever_is_the_only_one_lost(train, options, baseline):
+    run = train(**options | agent("one_hangs"), rollout__agent_timeout_seconds=2, run__max_steps=1)
+    rewards = [sample["reward"] for sample in baseline.samples[:8]]
+    assert [sample["reward"] for sample in run.samples] == [rewards[0], None, *rewards[2:]]
+
+
+def test_a_turn_is_cut_at_the_end_of_the_context(train, options):
+    run = train(**options | agent("once") | {"rollout__max_context_tokens": 8}, run__max_steps=1)
+    assert max(len(s["prompt_tokens"] + s["tokens"]) for s in run.samples) == 8
+
+
+def test_an_agent_that_always_fails_ends_the_run_with_its_traceback(train, options):
+    with pytest.raises(RunError, match="the environment is down"):
+        train(**options | agent("broken"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (agent("nothing"), "rollout.agent: .* has no function nothing"),
+        ({"model__path": "example:reverse"}, "no chat template"),
+        ({"rollout__max_context_tokens": 257}, "exceeds the model's context"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(
+    train, options, tmp_path, changes, message
+):
+    with pytest.raises(InputError, match=message):
+        train(**options | changes)
+    assert not (tmp_path / "run").exists()
+
+
+def test_rows_need_no_prompt_and_evaluation_counts_each_once(train, options, tmp_path):
+    rows = helpers.write_rows(tmp_path / "rows", [{"level": level} for level in range(5)])
+    data = {"data__train": rows, "data__eval": rows, "rollout__slots_per_replica": 3}
+    run = train(**options | agent("twice_the_same") | data, run__max_steps=1)
+    assert [(e["eval/prompts"], e["eval/accuracy"]) for e in run.evaluations] == [(5, 1), (5, 1)]
+
+
+def test_episodes_carry_over_and_a_resume_at_every_step_is_the_same_run(train, options, carrying):
+    assert any(len(set(sample["policy_versions"])) > 1 for sample in carrying.samples)
+    unfinished_turns = set()
+    for step in range(1, 5):
+        run = train(**options | CARRYING | {"run__max_steps": step})
+        state = json.loads((run.path / f"checkpoints/{step}/state/metadata").read_text())
+        episodes = (r for group in state["collector"]["running"] for r in group["responses"])
+        unfinished_turns |= {len(r["turns"]) for r in episodes if not r["stop_reason"]}
+    assert max(unfinished_turns) > 1
+    helpers.assert_identical(run, carrying)
+
+
+@pytest.mark.parametrize(
+    "changes", [agent("apart"), {"rollout__agent": None}, {"rollout__max_new_tokens": 2}]
+)
+def test_a_resume_with_another_agent_or_limit_loses_no_prompt(train, options, changes):
+    train(**options | CARRYING | {"run__max_steps": 1})
+    run = train(**options | CARRYING | changes)
+    draws = sorted(sample["draw_index"] for sample in run.samples[::4])
+    assert len(set(draws)) == len(draws) == run.summary["data/trained"] == 8
+    assert max(run.column("train/logprob_gap_max")) < 1e-4
+    for sample in run.samples[8:]:
+        assert ("turns" in sample) == (
+            "rollout__max_new_tokens" in changes or bool(changes["rollout__agent"])
+        )
+        longest = max(len(turn["tokens"]) for turn in sample.get("turns", [sample]))
+        assert longest <= changes.get("rollout__max_new_tokens", 8)
+
+
+@pytest.mark.pod
+def test_two_processes_give_the_same_run_across_a_kill(
+    hosts, options, carrying, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GATES", str(tmp_path))
+    (gate := tmp_path / str(carrying.samples[-1]["sample_index"])).touch()
+    arguments = "train", f"--workdir={tmp_path / 'run'}", "--heartbeat_seconds=6"
+    arguments += (*flags(**options | CARRYING, checkpoint__every_steps=1),)
+    processes = hosts(2, *arguments)
+    saved = tmp_path / "run" / "checkpoints" / "1"
+    helpers.wait_for(lambda: (tmp_path / "reached").exists() and saved.exists(), processes[0])
+    for process in processes:
+        process.kill()
+        finish(process, -9)
+    gate.unlink()
+    assert "resuming" in finish_all(hosts(2, *arguments))[0][1]
+    helpers.assert_same_to_rounding(Folder(tmp_path / "run"), carrying)
