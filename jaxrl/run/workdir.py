@@ -13,6 +13,7 @@ from typing import Any
 
 from jaxrl.bucket import BucketPath, Location, names_in, read_or_nothing
 from jaxrl.errors import InputError
+from jaxrl.metrics import tensorboard
 from jaxrl.parallel.processes import exchange, on_leader, together
 from jaxrl.records import Group, Response
 from jaxrl.run.state import FORMAT_VERSION, check_format
@@ -84,9 +85,6 @@ class Workdir:
 
     def open(self, step: int | None, description: Mapping[str, Any]) -> set[int]:
         """Drop the records after the checkpoint at `step`, and return the evaluated steps."""
-        from jaxrl.metrics import tensorboard  # it imports PyTorch, where that is installed
-
-        self._scalars = tensorboard.scalars
         self._replace("config.json", {"format_version": FORMAT_VERSION, **description})
         (self.path / "summary.json").unlink(missing_ok=True)
         last = -1 if step is None else step
@@ -127,7 +125,7 @@ class Workdir:
 
     def write_metrics(self, name: str, step: int, metrics: Mapping[str, float]) -> None:
         """JSON has no NaN or infinity, so those are written as null."""
-        self._store.append(self._events, self._scalars(step, metrics))
+        self._store.append(self._events, tensorboard.scalars(step, metrics))
         finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
         self._append(name, [{"step": step, **finite}])
 

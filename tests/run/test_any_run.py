@@ -52,10 +52,10 @@ def seen(monkeypatch):
         real_save(self, state, *arrays)
 
     class Pool:
-        set_progress = close = unreadable_answers = __init__ = lambda *_: None
+        close = __init__ = lambda *_: None
 
-    monkeypatch.setattr("jaxrl.run.run.Rounds", Rounds)
-    monkeypatch.setattr("jaxrl.run.run.RewardPool", Pool)
+    monkeypatch.setattr("jaxrl.rollout.roller.Rounds", Rounds)
+    monkeypatch.setattr("jaxrl.run.judges.RewardPool", Pool)
     monkeypatch.setattr(StopRequest, "check", pause)
     monkeypatch.setattr(Learner, "update", update)
     monkeypatch.setattr(evaluation._BySampling, "evaluate", evaluate)

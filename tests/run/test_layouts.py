@@ -115,7 +115,7 @@ def test_an_accelerators_kernels_and_scanned_layers_give_the_same_run(
 
 @pytest.mark.parametrize("shards", [1, 2, 4])
 def test_the_lengths_of_correct_samples_reach_the_log(train, monkeypatch, shards):
-    def stop_at_100_plus_index(self, logprobs, key, sample_index, position):
+    def stop_at_100_plus_index(self, logprobs, key, sample_index, position, settings):
         return jnp.where(position == 99 + sample_index, 2, 5)
 
     monkeypatch.setattr(Choice, "__call__", stop_at_100_plus_index)
