@@ -10,6 +10,7 @@ import time
 import jaxrl
 
 _PAIRS = threading.Barrier(256)
+_LIVE = set()
 
 
 def user(text):
@@ -69,6 +70,16 @@ async def once(episode):
 async def twice_the_same(episode):
     first, second = [await episode.chat([user("1")]) for _ in range(2)]
     return float(first == second)
+
+
+async def lonely(episode):
+    """Right if at most two episodes are live."""
+    _LIVE.add(episode)
+    await episode.chat([user("1")])
+    count = len(_LIVE)
+    await episode.chat([user("1")])
+    _LIVE.remove(episode)
+    return count <= 2
 
 
 async def crowd(episode):

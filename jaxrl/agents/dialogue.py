@@ -12,6 +12,14 @@ from jaxrl.text.tokenizer import Tokenizer
 from jaxrl.text.tool_calls import split_tool_calls
 
 
+def require_template(tokenizer: Tokenizer) -> None:
+    if not tokenizer.has_template:
+        raise InputError(
+            "model.path has no chat template, which agents and `jaxrl serve` need; "
+            "put one in its folder as chat_template.jinja."
+        )
+
+
 @dataclass
 class ChatFormat:
     """What all dialogues with one model have in common."""
@@ -23,11 +31,7 @@ class ChatFormat:
     _tools_checked: bool = False
 
     def __post_init__(self) -> None:
-        if not self.tokenizer.has_template:
-            raise InputError(
-                "model.path has no chat template, which agents and `jaxrl serve` need; "
-                "put one in its folder as chat_template.jinja."
-            )
+        require_template(self.tokenizer)
 
     def render(self, question: Question) -> str:
         def with_tools(tools: Any) -> str:

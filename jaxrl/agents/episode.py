@@ -18,7 +18,7 @@ class Episode:
     row: dict[str, Any]
     """This episode's own copy of the input row."""
     sample_index: int
-    """The same again after a resume, and so a good seed for an environment."""
+    """Its number in training, or in its evaluation set. The same again after a resume."""
 
     def __init__(
         self, row: dict[str, Any], sample_index: int, ask: Ask, address: Address | None

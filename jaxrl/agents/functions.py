@@ -25,7 +25,7 @@ class _WithoutTitles(GenerateJsonSchema):
 class Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
         named = function.func if isinstance(function, functools.partial) else function
-        if not (inspect.isfunction(named) or inspect.ismethod(named)):
+        if not (inspect.isfunction(inspect.unwrap(named)) or inspect.ismethod(named)):
             raise InputError(f"A tool must be a Python function or method, not {function!r:.100}.")
         self.name = named.__name__
         # What a partial fixes is not the model's to see or to change.
@@ -54,15 +54,29 @@ class Tool:
             return f"Error: wrong arguments for {self.name}. {'; '.join(faults)}"
         try:
             async with asyncio.timeout(seconds) as limit:
-                result = await asyncio.to_thread(bound)
+                result = await _in_thread(bound)
                 result = await result if inspect.isawaitable(result) else result
-        except Exception as error:  # the user's own code, which may raise anything
+                return result if isinstance(result, str) else await _in_thread(_as_json, result)
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # the user's own code, or the model's, which may even exit
             if limit.expired():
                 return f"Error: {self.name} gave no result in {seconds:g} seconds."
             return f"Error: {type(error).__name__}: {error}"
-        if isinstance(result, str):
-            return result
-        return json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
+
+
+async def _in_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+    def call() -> Any:
+        try:
+            return function(*arguments)
+        except StopIteration as error:  # a future cannot carry it
+            raise RuntimeError("the tool raised StopIteration") from error
+
+    return await asyncio.to_thread(call)
+
+
+def _as_json(result: Any) -> str:
+    return json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
 
 
 def _for_the_model(function: Callable[..., Any], fixed: dict[str, Any]) -> Any:

@@ -91,12 +91,18 @@ def _message(given: Any, where: str) -> dict[str, Any]:
         calls = message["tool_calls"]
         if not isinstance(calls, list) or not all(map(_is_named, calls)):
             raise InputError(f"{where}.tool_calls must be a list of calls, each with a name.")
-        for call in calls:
-            function = call.get("function", call)
-            if isinstance(arguments := function.get("arguments"), str):
-                with contextlib.suppress(ValueError, RecursionError):
-                    function["arguments"] = json.loads(arguments)
+        message["tool_calls"] = list(map(_call, calls))
     return message
+
+
+def _call(given: dict[str, Any]) -> dict[str, Any]:
+    """Some templates write a call as JSON, so a client's order and extra keys must not show."""
+    function = given.get("function", given)
+    if isinstance(arguments := function.get("arguments", {}), str):
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    head = {key: given[key] for key in ("id", "type") if key in given}
+    return head | {"function": {"name": function["name"], "arguments": arguments}}
 
 
 def _text(content: Any, where: str) -> str:

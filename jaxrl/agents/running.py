@@ -1,4 +1,4 @@
-"""Run a user's agent. Each episode has a thread and an event loop, so none can block another."""
+"""Run a user's agent. Each episode has a thread and an event loop, so none waits for another."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,8 @@ from jaxrl.config.schema import RolloutConfig
 from jaxrl.records import Score, as_reward
 
 _OPEN_FILES = 65536
+_STALL_SECONDS = 0.5
+"""Polls are closer than this unless the whole process stands, as when a tool holds the GIL."""
 
 
 class Agent:
@@ -77,11 +79,10 @@ class Running:
             at, event = self._events.get(timeout=seconds)
         except queue.Empty:
             at, event = time.monotonic(), None
-        spent, limit = self._spent + max(0, at - self._since), self._agent.seconds
-        if spent > limit:
+        self._spent += min(max(0, at - self._since), seconds + _STALL_SECONDS)
+        self._since = max(at, self._since)
+        if self._spent > (limit := self._agent.seconds):
             return Score(None, failure=f"no reward in rollout.agent_timeout_seconds={limit}")
-        if event is not None:
-            self._spent = spent
         return event
 
     def start_clock(self) -> None:

@@ -188,6 +188,11 @@ class RolloutConfig:
         above=0,
     )
 
+    def groups_at_once(self, size: int) -> int:
+        """How many groups of this size hold no more samples than training has in flight."""
+        groups = self.prompts_in_flight or self.prompts_per_step
+        return max(1, groups * self.samples_per_prompt // size)
+
 
 @dataclass(frozen=True)
 class RewardConfig:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.agents.dialogue import require_template
 from jaxrl.bucket import Location, names_in
 from jaxrl.config.parse import updated
 from jaxrl.config.paths import locate_on_disk
@@ -51,6 +52,8 @@ class Workload:
         limit, tokenizer = row_limit(config, architecture), None
         if {"tokenizer.json", "tokenizer.model"}.intersection(names_in(folder)):
             tokenizer = read_tokenizer(folder, datetime.date.today(), architecture)
+            if config.rollout.agent:
+                require_template(tokenizer)
         self.vocabulary: Vocabulary = tokenizer or _AssumedVocabulary(architecture.vocab_size)
 
         def lengths(paths: Paths, held_out: bool = False) -> np.ndarray:
@@ -93,13 +96,17 @@ class Workload:
         known = limits and (self.rows or not run.epoch_limit)
         draws = min(limits) if known else 0
         steps, samples = -(-draws // rollout.prompts_per_step), draws * rollout.samples_per_prompt
+        if rollout.agent:  # which writes its own prompts
+            read, written = 0, rollout.max_turns * rollout.max_new_tokens
+        else:
+            read, written = round(draws * float(self.lengths.mean())), new_tokens(self.config)
         counts = {
             "steps": steps,
             "updates": self.config.planned_updates(draws),
             "prompts": draws,
             "samples": samples,
-            "prompt_tokens": round(draws * float(self.lengths.mean())),
-            "max_response_tokens": samples * new_tokens(self.config),
+            "prompt_tokens": read,
+            "max_response_tokens": samples * written,
         }
         sizes = {"parameters": Model(self.architecture).size, "rows": self.rows}
         return sizes | {name: count or None for name, count in counts.items()}

@@ -44,7 +44,7 @@ class Conversation:
         self._answered = self._refused = 0
         self._hit_limit = False
         self._waiting: tuple[Question, Turn] | None = None
-        self._last: tuple[Question, Reply] | None = None
+        self._unread: list[tuple[Question, Reply]] = []
 
     def advance(self, record: Sequence[Turn], seconds: float) -> Move | None:
         """Answer from the record until the agent needs the sampler or ends.
@@ -64,16 +64,15 @@ class Conversation:
                 return Move(self._index, self._answered, opened)
             if turn.stop_reason is None:
                 return Move(self._index, self._answered + 1)
-            self._last = question, self._dialogue.close_turn(question, turn, self._answered)
+            reply = self._dialogue.close_turn(question, turn, self._answered)
             self._waiting, self._answered = None, self._answered + 1
-            self._reply(*self._last)
+            self._reply(question, reply)
 
     def _take(self, question: Question) -> Score | None:
-        if self._last and self._last[0].reply.cancelled() and self._last[0] == question:
-            # A client that tired of waiting has sent its request again.
-            self._last = question, self._last[1]
-            self._reply(*self._last)
-            return None
+        for at, (earlier, _) in enumerate(self._unread):
+            if earlier == question:  # a client that tired of waiting has sent its request again
+                self._reply(question, self._unread.pop(at)[1])
+                return None
         try:
             if self._answered >= (limit := self._limits.max_turns):
                 message = f"The episode has had its rollout.max_turns={limit}."
@@ -90,6 +89,8 @@ class Conversation:
     def _reply(self, question: Question, reply: Reply | Exception) -> None:
         self._running.start_clock()
         question.answer(reply)
+        if question.reply.cancelled() and isinstance(reply, Reply):
+            self._unread.append((question, reply))
 
     def _stands(self, turn: Turn, opened: Turn) -> bool:
         """Whether the sampler could have given this turn for the question now asked."""

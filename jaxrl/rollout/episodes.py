@@ -44,9 +44,13 @@ class EpisodeRoller:
         return EpisodeRounds(self, weights, version, tokens)
 
     def roll(self, weights: Weights, version: int, draws: Sequence[Draw]) -> list[Group]:
-        """One finished group for each draw, in order. No more run at once than have slots."""
+        """One finished group for each draw, in order.
+
+        No more episodes run at once than have slots, or than training admits.
+        """
         sizes, replicas = self.sampler.sizes, self.sampler.programs.mesh.shape["replica"]
         at_once = replicas * max(1, sizes.slots // sizes.seats)
+        at_once = min(at_once, self.limits.groups_at_once(sizes.seats))
         rounds = self.rounds(weights, version, self.limits.max_new_tokens)
         waiting = [Group(draw, ()) for draw in reversed(draws)]
         running: list[Group] = []

@@ -161,10 +161,12 @@ class Layout:
 
     def eval_sampler(self, sets: Sequence[np.ndarray]) -> Sampler:
         """For evaluation sets with these prompt lengths."""
-        config = self.config.eval
-        lengths = None if self.config.rollout.agent else np.concatenate(sets)
-        choice, groups = Choice(config.temperature), max(map(len, sets))
-        return self.sampler(Purpose.EVAL, choice, lengths, groups, config.samples_per_prompt)
+        rollout, size = self.config.rollout, self.config.eval.samples_per_prompt
+        choice, groups = Choice(self.config.eval.temperature), max(map(len, sets))
+        if rollout.agent:
+            groups = min(groups, rollout.groups_at_once(size))
+        lengths = None if rollout.agent else np.concatenate(sets)
+        return self.sampler(Purpose.EVAL, choice, lengths, groups, size)
 
     def serving_sampler(self) -> Sampler:
         rollout, mesh = self.config.rollout, self.sampling_mesh

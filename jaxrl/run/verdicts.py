@@ -19,7 +19,9 @@ def check_collection(config: Config, collection: Collection, step: int, exhauste
     """A few dropped or failed groups at the very end of the data are on record, and no error."""
     rollout, limit = config.rollout, config.reward.max_unscored_share
     groups = collection.rejected + collection.accepted
-    causes = failures(groups) if config.algorithm.min_scored else []
+    causes = failures(groups)
+    if not config.algorithm.min_scored:  # no reward is needed, but an episode must have a reply
+        causes = [r.score.failure or "" for g in groups for r in g.responses if not len(r.tokens)]
     samples = max(len(groups), rollout.prompts_per_step) * rollout.samples_per_prompt
     is_stuck = not collection.accepted and (step == 1 or not exhausted)
     if is_stuck and not collection.filtered:

@@ -126,6 +126,18 @@ def test_openais_forms_of_a_message_become_those_that_templates_expect():
     assert call["function"]["arguments"] == '{"a": 1}'
 
 
+def test_a_clients_spelling_of_a_call_does_not_reach_the_model(tmp_path):
+    chat = ChatFormat(byte_tokenizer(tmp_path, HERMES), {}, 999, pytest.fail)
+
+    def rendered(function):
+        message = assistant("") | {"tool_calls": [{"id": "1", "function": function}]}
+        return chat.render(make_question([user("a"), message], None))
+
+    theirs = rendered({"arguments": "{}", "name": "add", "parsed_arguments": None})
+    assert theirs == rendered({"name": "add", "arguments": "{}"})
+    assert '{"name": "add", "arguments": {}}' in theirs
+
+
 @pytest.mark.parametrize(
     ("messages", "tools", "error"),
     [

@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import json
+import sys
 import threading
 from typing import Literal
 
@@ -140,6 +141,26 @@ def test_what_a_partial_fixes_is_hidden_from_the_model(play):
 def test_the_model_hears_of_a_call_that_went_wrong_and_goes_on(play, reply, error):
     answer, (result,), _ = play(reply, "Sorry.")
     assert answer == "Sorry."
+    assert error in result
+
+
+@pytest.mark.parametrize(
+    ("action", "error"),
+    [
+        (lambda: sys.exit(3), "SystemExit: 3"),
+        (lambda: next(iter([])), "StopIteration"),
+        (lambda: 10**5000, "ValueError"),
+        (lambda: b"\xff", "utf-8"),
+        (lambda: (1 / 0 for _ in "a"), "division by zero"),
+    ],
+)
+def test_nothing_that_a_tool_raises_or_returns_ends_the_episode(play, action, error):
+    @functools.cache
+    def run():
+        return action()
+
+    answer, (result,), _ = play(call("run"), "Sorry.", tools=[run])
+    assert (answer, result[:6]) == ("Sorry.", "Error:")
     assert error in result
 
 

@@ -36,6 +36,12 @@ AWKWARD = [
 ]
 
 
+def _hear_signals():
+    """Tests that run in the background or under nohup inherit these as ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class World:
     def __init__(self, path):
         self.path, self.task, self.processes = path, path / "my task", []
@@ -83,6 +89,7 @@ class World:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
+            preexec_fn=_hear_signals,
         )
         self.processes.append(process)
         return process

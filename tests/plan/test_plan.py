@@ -87,6 +87,14 @@ def test_a_mistake_is_not_planned_around(plan, flag, message):
     assert message in plan(*flags(), flag, status=2).err
 
 
+def test_an_agents_plan_counts_every_turn_and_needs_a_chat_template(plan):
+    lookup = f"--config={ROOT}/configs/lookup.py"
+    planned = json.loads(plan(lookup, "--json").out)
+    assert planned["max_response_tokens"] == planned["samples"] * 16 * 3
+    assert planned["prompt_tokens"] is None
+    assert "no chat template" in plan(lookup, "--config.model.path=example:reverse", status=2).err
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

@@ -141,6 +141,13 @@ def test_waiting_for_the_policy_costs_an_agent_no_time(play, monkeypatch):
     assert move.score.reward == 1
 
 
+def test_a_stall_of_the_whole_process_costs_an_agent_no_time(play, monkeypatch):
+    real, skipped = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
+    move, *_ = play(after_a_turn(lambda _: skipped.append(1000) or 1), agent_timeout_seconds=99)
+    assert move.score.reward == 1
+
+
 def test_questions_asked_at_once_are_answered_in_their_order(play):
     async def agent(episode):
         replies = await asyncio.gather(*(episode.chat([user(text)]) for text in "abc"))
@@ -149,19 +156,24 @@ def test_questions_asked_at_once_are_answered_in_their_order(play):
     assert play(agent)[0].score.reward == 12
 
 
-def test_a_question_sent_again_after_a_timeout_is_sampled_once(play):
+@pytest.mark.parametrize(("texts", "reward"), [("a", 10), ("ab", 101), ("abc", 1012)])
+def test_questions_sent_again_after_a_timeout_are_sampled_once(play, texts, reward):
     sampling, gave_up = threading.Event(), threading.Event()
 
     async def agent(episode):
-        first = asyncio.create_task(episode.chat([user("a")]))
+        def ask():
+            return [asyncio.create_task(episode.chat([user(text)])) for text in texts]
+
+        first = ask()
         await asyncio.to_thread(sampling.wait)
-        first.cancel()
-        await asyncio.wait([first])
+        for task in first:
+            task.cancel()
+        await asyncio.wait(first)
         gave_up.set()
-        return int((await episode.chat([user("a")]))["content"])
+        return int("1" + "".join(reply["content"] for reply in await asyncio.gather(*ask())))
 
     move, _, sampled = play(agent, sampling=lambda: (sampling.set(), gave_up.wait(60)))
-    assert (move.score.reward, sampled) == (0, 1)
+    assert (move.score.reward, sampled) == (reward, len(texts))
 
 
 def test_a_finished_episode_takes_no_question(play):

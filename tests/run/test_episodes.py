@@ -181,9 +181,18 @@ def test_a_turn_is_cut_at_the_end_of_the_context(train, options):
     assert max(len(s["prompt_tokens"] + s["tokens"]) for s in run.samples) == 8
 
 
-def test_an_agent_that_always_fails_ends_the_run_with_its_traceback(train, options):
-    with pytest.raises(RunError, match="the environment is down"):
-        train(**options | agent("broken"))
+def test_an_agent_that_always_fails_ends_the_run_with_its_traceback(train, options, baseline):
+    distill = {"algorithm__name": "distill", "algorithm__teacher_path": str(baseline.path)}
+    for name, changes in {"grpo": {}, "distill": distill}.items():
+        with pytest.raises(RunError, match="the environment is down"):
+            train(name, **options | agent("broken") | changes)
+
+
+def test_evaluation_runs_no_more_episodes_at_once_than_training(train, options, tmp_path):
+    rows = helpers.write_rows(tmp_path / "rows", [{"level": level} for level in range(20)])
+    sizes = {"rollout__prompts_per_step": 1, "rollout__samples_per_prompt": 2, "run__max_steps": 1}
+    run = train(**options | agent("lonely") | sizes, data__eval=rows)
+    assert [e["eval/accuracy"] for e in run.evaluations] == [1, 1]
 
 
 @pytest.mark.parametrize(
