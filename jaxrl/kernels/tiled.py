@@ -71,20 +71,33 @@ def _add(array: Array, index: Array, value: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
-def _over_seen(at: _Map, step: Callable[[Array, T], T], carry: T) -> T:
-    return jax.lax.fori_loop(0, at.seen_count, lambda n, x: step(_get(at.seen, n), x), carry)
+def _over_seen(
+    sight: Sight, at: _Map, here: _Map, step: Callable[[Array, Array, T], T], start: T
+) -> T:
+    """Give `step` each tile of keys that the queries `here` see, and which query sees which key."""
+    index, position, segment, parent = here.tokens[..., None]
+
+    def nth(n: Any) -> tuple[Array, Array]:
+        j = _get(here.seen, n)
+        key_index, key_position, key_segment, _ = _get(at.tokens, j)
+        visible = ((key_segment == segment) | (key_segment == parent)) & (key_index <= index)
+        if sight.window:
+            visible &= position - key_position < sight.window
+        return j, visible
+
+    # A mask is made one turn early. In its own turn it would be fused with the exponential, and
+    # that would not be vectorised.
+    def turn(n: Array, state: tuple[tuple[Array, Array], T]) -> tuple[tuple[Array, Array], T]:
+        return nth(n + 1), step(*state[0], state[1])
+
+    return jax.lax.fori_loop(0, here.seen_count, turn, (nth(0), start))[1]
 
 
 def _product(pattern: str, x: Array, y: Array) -> Array:
     return jnp.einsum(pattern, x, y, preferred_element_type=jnp.float32)
 
 
-def _scores(sight: Sight, q: Array, k: Array, of_queries: Array, of_keys: Array) -> Array:
-    index, position, segment, parent = of_queries[..., None]
-    key_index, key_position, key_segment, _ = of_keys
-    visible = ((key_segment == segment) | (key_segment == parent)) & (key_index <= index)
-    if sight.window:
-        visible &= position - key_position < sight.window
+def _scores(sight: Sight, q: Array, k: Array, visible: Array) -> Array:
     scores = _product("hqd,hkd->hqk", q, k) * q.shape[-1] ** -0.5
     by_head = soft_cap(scores, sight.soft_cap).reshape(-1, _TILE, _TILE)
     return jnp.where(visible, by_head, MASKED).reshape(scores.shape)
@@ -100,14 +113,14 @@ def _forward(sight: Sight, at: _Map, q: Tiles, k: Tiles, v: Tiles) -> tuple[Tile
     def one_tile(inputs: tuple[_Map, Array]) -> tuple[Array, Array]:
         here, queries = inputs
 
-        def step(j: Array, so_far: Partial) -> Partial:
-            scores = _scores(sight, queries, _get(k, j), here.tokens, _get(at.tokens, j))
+        def step(j: Array, visible: Array, so_far: Partial) -> Partial:
+            scores = _scores(sight, queries, _get(k, j), visible)
             peak = scores.max(-1, keepdims=True)
             weights = jnp.exp(scores - peak)
             output = _product("hqk,hkd->hqd", weights, _get(v, j))
             return so_far.merge(Partial(output, peak, weights.sum(-1, keepdims=True)))
 
-        output, peak, total = _over_seen(here, step, Partial.empty(queries.shape))
+        output, peak, total = _over_seen(sight, at, here, step, Partial.empty(queries.shape))
         return (output / total).astype(q.dtype), peak + jnp.log(total)
 
     output, log_total = jax.lax.map(one_tile, (at, q))
@@ -123,8 +136,8 @@ def _backward(sight: Sight, saved: Any, d_output: Tiles) -> tuple[Any, ...]:
         # The gradients of keys and values are summed turned, so that no scores have to turn.
         queries_turned, d_out_turned = queries.mT, d_out.mT
 
-        def step(j: Array, sums: list[Array]) -> list[Array]:
-            scores = _scores(sight, queries, _get(k, j), here.tokens, _get(at.tokens, j))
+        def step(j: Array, visible: Array, sums: list[Array]) -> list[Array]:
+            scores = _scores(sight, queries, _get(k, j), visible)
             weights = jnp.exp(scores - offset)
             d_scores = weights * (_product("hqd,hkd->hqk", d_out, _get(v, j)) - mean)
             if cap := sight.soft_cap:
@@ -135,7 +148,8 @@ def _backward(sight: Sight, saved: Any, d_output: Tiles) -> tuple[Any, ...]:
                 _add(sums[2], j, _product("hdq,hqk->hdk", d_out_turned, weights)),
             ]
 
-        dq, *sums = _over_seen(here, step, [jnp.zeros(queries.shape, jnp.float32), *sums])
+        start = [jnp.zeros(queries.shape, jnp.float32), *sums]
+        dq, *sums = _over_seen(sight, at, here, step, start)
         return sums, dq
 
     zeros, scale = [jnp.zeros(k.mT.shape, jnp.float32)] * 2, q.shape[-1] ** -0.5
