@@ -180,7 +180,8 @@ def read_on_cpu(q: Array, cache: KV, span: Span, cap: float | None, **options: A
     """A block is copied before it is multiplied. For few queries that copy is the cost, and it had
     better stay in the processor's cache. For many, each turn of the loop is."""
     sizes = (n for n in range(1024, 0, -BLOCK_TOKENS) if cache.keys.shape[2] % n == 0)
-    tokens = 32 if q.shape[2] <= 8 else next(sizes, BLOCK_TOKENS)
+    small = 32 if len(q) > 32 else 64
+    tokens = small if q.shape[2] <= 8 else next(sizes, BLOCK_TOKENS)
     return read_to_longest(q, cache, span, cap, block_tokens=tokens, **options)
 
 

@@ -85,7 +85,9 @@ def _mix(a: Architecture, sliding: bool, positions: Array, attend: Attend) -> Mi
     if sliding and a.rope_local_base_freq:
         theta, scaling = a.rope_local_base_freq, RopeScaling()
     angles = positions[..., None, None] * scaling.frequencies(theta, a.head_dim).astype(np.float32)
-    cos, sin = (scaling.attention_factor * f(angles) for f in (jnp.cos, jnp.sin))
+    # XLA:CPU would compute a cosine again for each layer and head, but it keeps a quotient.
+    one = jax.lax.optimization_barrier(jnp.ones((), jnp.float32))
+    cos, sin = (scaling.attention_factor * f(angles) / one for f in (jnp.cos, jnp.sin))
     sight = Sight(a.sliding_window if sliding else None, a.attn_logit_softcapping)
     # Kernels divide scores by the root of the head's size.
     query_scale = (a.head_dim / (a.query_pre_attn_scalar or a.head_dim)) ** 0.5
