@@ -15,8 +15,10 @@ quickstart: $(VENV)/.base
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not pod and not slow"
 
-# It installs the TPU compiler, which exists for x86 Linux only.
-test-pod: $(VENV)/.dev $(VENV)/.tpu
+# The TPU compiler exists for x86 Linux only, and not every index offers it. Few tests need it.
+test-pod: $(VENV)/.dev
+	@if $(BIN)/pip index versions libtpu >/dev/null 2>&1; then $(MAKE) $(VENV)/.tpu; else \
+	  echo "WARNING: pip is offered no libtpu. Unless it is installed, nothing is compiled for a TPU."; fi
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "pod and not slow"
 
 test-all: reference $(VENV)/.tpu

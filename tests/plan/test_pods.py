@@ -32,7 +32,7 @@ PALLAS_CALL = (
 @pytest.fixture(autouse=True)
 def _as_a_user_would(monkeypatch):
     if not importlib.util.find_spec("libtpu"):
-        pytest.skip("needs the TPU compiler, which `make test-pod` installs")
+        pytest.skip("needs the TPU compiler: pip install '.[tpu]'")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
