@@ -4,6 +4,7 @@ import datetime
 import re
 import statistics
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -39,7 +40,7 @@ class Progress:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self._activity = self._line = ""
-        self._compiling: str | None = None
+        self._compiling: dict[int, str] = {}  # by thread
         self._step = self._total = 0
         self._printed_at = self._stepped_at = 0.0
         self._durations: deque[float] = deque(maxlen=20)
@@ -73,10 +74,15 @@ class Progress:
             self.say(activity)
 
     def compiling(self, program: str | None) -> None:
-        names = (name for key, name in _PROGRAMS.items() if key in (program or ""))
-        self._compiling = next((f"compiling {name}" for name in names), None)
-        if self._compiling and not self._live:
-            self.say(self._compiling)
+        """The calling thread starts to compile `program`, or with None has finished."""
+        name = next((name for key, name in _PROGRAMS.items() if key in (program or "")), None)
+        if name is None:
+            self._compiling.pop(threading.get_ident(), None)
+        elif self._live:
+            self._compiling[threading.get_ident()] = f"compiling {name}"
+            self._live.refresh()  # it may end before the next periodic redraw
+        else:
+            self.say(f"compiling {name}")
 
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
         now = time.monotonic()
@@ -117,7 +123,8 @@ class Progress:
                     )
 
     def _render(self) -> RenderableType:
-        self._spinner.update(text=Text(printable(self._compiling or self._activity)))
+        activity = ", ".join(self._compiling.copy().values()) or self._activity
+        self._spinner.update(text=Text(printable(activity)))
         if not self._line:
             return self._spinner
         bar = ProgressBar(total=self._total, completed=self._step, width=len(self._line))
