@@ -25,8 +25,8 @@ from jaxrl.sampling.programs import Programs
 from jaxrl.sampling.sampler import Sampler
 from jaxrl.sampling.stop_strings import StopStrings
 
-_SLOW_TO_COMPILE = 10**7
-"""Parameters."""
+_LARGE = 10**7
+"""Parameters. A smaller model compiles at once, and its memory does not matter."""
 _CONTEXT_TOKENS, _SHARED_ON_CPU = 4096, 512
 
 
@@ -96,7 +96,11 @@ class Layout:
         """
         kind, processes = platform(self.mesh), {device.process_index for device in self.devices}
         is_safe = kind == "tpu" or (kind == "cpu" and len(processes) == 1)
-        return is_safe and self.model.size >= _SLOW_TO_COMPILE
+        return is_safe and self.model.size >= _LARGE
+
+    @property
+    def fills_heap(self) -> bool:
+        return platform(self.mesh) == "cpu" and self.model.size >= _LARGE
 
     def sampler(
         self,

@@ -29,6 +29,7 @@ from jaxrl.metrics.progress import Progress
 from jaxrl.metrics.wandb_writer import WandbWriter, check_wandb
 from jaxrl.models.model import Weights
 from jaxrl.parallel.compilation import Ahead
+from jaxrl.parallel.heap import release_freed_memory
 from jaxrl.parallel.processes import anywhere, is_leader, on_leader
 from jaxrl.records import Group, Work
 from jaxrl.rewards.functions import needs_answers
@@ -249,6 +250,7 @@ class Run:
 
     def collect(self) -> tuple[Collection, Work]:
         """The sampler's caches end with this call, before the update needs their memory."""
+        self._make_room()
         weights, version = self.policy.weights, self.policy.updates
         rounds: Rounds | EpisodeRounds | Demonstrations = Demonstrations(version)
         if self._roller:
@@ -258,7 +260,12 @@ class Run:
     def update(self, groups: Sequence[Group]) -> tuple[dict[str, float], float]:
         if self._ahead:
             self._ahead.close()
+        self._make_room()
         return self.learner.update(self.policy, groups, self.stop.check)
+
+    def _make_room(self) -> None:
+        if self.setup.fills_heap:
+            release_freed_memory()
 
     def phase(self, name: str) -> contextlib.AbstractContextManager[Any]:
         """Names what follows, on the terminal and in a trace."""

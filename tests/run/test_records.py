@@ -92,7 +92,7 @@ def test_what_is_compiled_ahead_is_not_compiled_again(train, monkeypatch):
             threads.setdefault(fun_name, []).append(threading.current_thread().name)
 
     threads = {}
-    monkeypatch.setattr("jaxrl.run.layout._SLOW_TO_COMPILE", 0)
+    monkeypatch.setattr("jaxrl.run.layout._LARGE", 0)
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         train(devices=2)
