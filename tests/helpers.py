@@ -179,8 +179,9 @@ class Folder:
     def rows_drawn(self):
         return list({s["draw_index"]: s["row_index"] for s in self.samples}.values())
 
-    def arrays(self, item="weights"):
-        folder = self.path / "checkpoints" / str(self.saved_steps[-1]) / item
+    def arrays(self, item="weights", step=None):
+        """A part of the checkpoint of this step, by default the last."""
+        folder = self.path / "checkpoints" / str(step or self.saved_steps[-1]) / item
         with ocp.PyTreeCheckpointer() as reader:
             tree = reader.metadata(folder).item_metadata.tree
             as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
