@@ -1,4 +1,4 @@
-# Every target sets up what it needs in $(VENV).
+# Every target sets up what it needs, in $(VENV) unless it says otherwise.
 PYTHON ?= python3
 VENV ?= .venv
 # Empty, to take the newest versions that pyproject.toml allows.
@@ -7,7 +7,7 @@ LOCK ?= requirements.lock
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet $(if $(LOCK),--constraint $(LOCK)) --editable
 
-.PHONY: quickstart test test-pod test-all lint reference docs lock
+.PHONY: quickstart test test-pod test-all test-newest lint reference docs lock
 
 quickstart: $(VENV)/.base
 	JAX_PLATFORMS=cpu $(BIN)/jaxrl train --config=configs/quickstart.py --workdir=runs/quickstart
@@ -23,6 +23,11 @@ test-pod: $(VENV)/.dev
 
 test-all: reference $(VENV)/.tpu
 	$(BIN)/pytest
+
+# The lock file hides a new release that breaks `pip install .`. This installs on Python 3.12
+# in a temporary folder, without the lock file, and trains a step.
+test-newest:
+	.ci/newest.sh
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
