@@ -5,21 +5,25 @@ VENV ?= .venv
 LOCK ?= requirements.lock
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet $(if $(LOCK),--constraint $(LOCK)) --editable
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check $(if $(LOCK),--constraint $(LOCK)) --editable
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: quickstart test test-pod test-all test-newest lint reference docs lock
+.PHONY: quickstart test test-pod test-all test-newest tpu-compiler lint reference docs lock
 
 quickstart: $(VENV)/.base
 	JAX_PLATFORMS=cpu $(BIN)/jaxrl train --config=configs/quickstart.py --workdir=runs/quickstart
 
-test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not pod and not slow"
+test: $(VENV)/.dev tpu-compiler
+	$(PYTEST) -m "not slow"
+
+# A part of `make test`.
+test-pod: $(VENV)/.dev tpu-compiler
+	$(PYTEST) -m "pod and not slow"
 
 # The TPU compiler exists for x86 Linux only, and not every index offers it. Few tests need it.
-test-pod: $(VENV)/.dev
+tpu-compiler: $(VENV)/.dev
 	@if $(BIN)/pip index versions libtpu >/dev/null 2>&1; then $(MAKE) $(VENV)/.tpu; else \
 	  echo "WARNING: pip is offered no libtpu. Unless it is installed, nothing is compiled for a TPU."; fi
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "pod and not slow"
 
 test-all: reference $(VENV)/.tpu
 	$(BIN)/pytest

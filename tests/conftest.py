@@ -1,3 +1,4 @@
+import contextlib
 import importlib.metadata
 import os
 import pkgutil
@@ -21,6 +22,15 @@ import pytest
 from jaxrl.models.model import Model
 from tests import gcs_stand_in, helpers
 
+# The classes that hold jitted programs, each by the name under which a run looks it up.
+PROGRAM_CONSTRUCTORS = (
+    "jaxrl.run.layout.Programs",
+    "jaxrl.run.layout.Gradients",
+    "jaxrl.run.run.Optimizer",
+)
+# For each constructor. Compiled programs take memory maps, of which a process has a limited number.
+KEPT_PROGRAMS = 32
+
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that no worker idles at the end."""
@@ -30,32 +40,61 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _compile_each_program_once(tmp_path_factory):
+    """One cache on disk for all workers. `helpers.cache_variables` gives it to child processes."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     jax.config.update("jax_compilation_cache_dir", str(shared / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+@pytest.fixture(scope="session")
+def _built_programs():
+    """By constructor, a list of (arguments, object) with the most recently used last."""
+    return {}
+
+
+def _comparable(argument):
+    return (argument.architecture, argument.lora) if isinstance(argument, Model) else argument
+
+
+def _reusing(target, built_programs):
+    """A stand-in for the constructor `target` that returns one object for equal arguments."""
+    construct = pkgutil.resolve_name(target)
+
+    def find_or_construct(*arguments, **keywords):
+        key = (
+            [_comparable(argument) for argument in arguments],
+            {name: _comparable(argument) for name, argument in keywords.items()},
+        )
+        built = built_programs.setdefault(target, [])
+        keys = [known for known, _ in built]
+        if key in keys:
+            _, programs = built.pop(keys.index(key))
+        else:
+            programs = construct(*arguments, **keywords)
+        built.append((key, programs))
+        del built[:-KEPT_PROGRAMS]
+        return programs
+
+    return find_or_construct
+
+
 @pytest.fixture(scope="module")
-def shared_programs():
-    """A module's runs trace a program once for all that would build it from equal arguments."""
+def shared_programs(_built_programs):
+    """Runs reuse the programs that any module with this fixture has built from equal arguments.
 
-    def shared(target):
-        make, made = pkgutil.resolve_name(target), []
+    That saves tracing them again. It does not suit tests that count compilations.
+    """
+    with contextlib.ExitStack() as patches:
+        for target in PROGRAM_CONSTRUCTORS:
+            patches.enter_context(mock.patch(target, _reusing(target, _built_programs)))
+        yield
 
-        def find(*arguments):
-            key = [(x.architecture, x.lora) if isinstance(x, Model) else x for x in arguments]
-            if not any(key == known for known, _ in made):
-                made.append((key, make(*arguments)))
-            return next(programs for known, programs in made if key == known)
 
-        return mock.patch(target, find)
-
-    with (
-        shared("jaxrl.run.layout.Programs"),
-        shared("jaxrl.run.layout.Gradients"),
-        shared("jaxrl.run.run.Optimizer"),
-    ):
+@pytest.fixture
+def own_programs(_built_programs):
+    """For a test that patches traced code: it takes no shared program, and leaves none behind."""
+    with mock.patch.dict(_built_programs, clear=True):
         yield
 
 

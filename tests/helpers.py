@@ -93,15 +93,20 @@ def flags(**changes):
     ]
 
 
-def start(*arguments, devices=1, env=None, **options):
-    """`jaxrl` in a process of its own."""
-    cache = {
+def cache_variables():
+    """With these, a child process compiles as this one does, and into the same cache."""
+    return {
+        "XLA_FLAGS": os.environ["XLA_FLAGS"],
         "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
+
+
+def start(*arguments, devices=1, env=None, **options):
+    """`jaxrl` in a process of its own."""
     return subprocess.Popen(
         [sys.executable, "-m", "jaxrl", *map(str, arguments)],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | cache | (env or {}),
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | cache_variables() | (env or {}),
         text=True,
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
     )

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests import helpers
 from tests.helpers import Folder, assert_identical, finish, flags, wait_for, write_rows
 from tests.launch.world import World
 
@@ -28,18 +29,11 @@ def reward(sample):
 
 
 @pytest.fixture(scope="module")
-def prepare(tmp_path_factory):
-    cache = tmp_path_factory.mktemp("compiled")
-
+def prepare():
     def prepare(world, more_flags=""):
         jaxrl = f'{shlex.quote(sys.executable)} -m jaxrl "$@" {more_flags}'
         world.install("jaxrl", f"#!/bin/sh\nexec {jaxrl}")
-        world.export(
-            JAX_PLATFORMS="cpu",
-            TPU_SKIP_MDS_QUERY="1",
-            JAX_COMPILATION_CACHE_DIR=str(cache),
-            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
-        )
+        world.export(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", **helpers.cache_variables())
         (world.task / "task.py").write_text(REWARD)
         write_rows(world.task / "rows.jsonl", 5)
         settings = flags(

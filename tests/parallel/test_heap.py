@@ -7,6 +7,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
 PROGRAM = """
 from benchmarks.memory import read_field
 from jaxrl.parallel.heap import release_freed_memory

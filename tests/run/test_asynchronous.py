@@ -59,7 +59,7 @@ def test_carried_samples_span_versions_within_the_limit(unbroken):
     assert unbroken.rows_drawn() != sorted(unbroken.rows_drawn())
 
 
-def test_a_run_killed_with_half_sampled_groups_resumes_bit_for_bit(unbroken, tmp_path):
+def test_a_run_killed_with_half_sampled_groups_resumes_bit_for_bit(train, unbroken, tmp_path):
     (gates := tmp_path / "gates").mkdir()
     last_step = {s["sample_index"] for s in unbroken.samples[-8:]}
     (gates / str(max(last_step.intersection(half_sampled(unbroken, 5))))).touch()
@@ -71,8 +71,7 @@ def test_a_run_killed_with_half_sampled_groups_resumes_bit_for_bit(unbroken, tmp
     finish(process, -signal.SIGKILL)
     run = Folder(tmp_path / "run")
     assert half_sampled(run, run.saved_steps[-1])
-    finish(helpers.start(*arguments))
-    assert_identical(run, unbroken)
+    assert_identical(train(**OPTIONS), unbroken)
 
 
 @pytest.mark.parametrize("step", [1, *(pytest.param(s, marks=pytest.mark.slow) for s in (2, 3, 4))])

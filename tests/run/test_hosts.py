@@ -9,7 +9,7 @@ import pytest
 from tests import helpers
 from tests.helpers import Folder, finish, finish_all, flags, wait_for, write_rows
 
-pytestmark = pytest.mark.pod
+pytestmark = [pytest.mark.pod, pytest.mark.usefixtures("shared_programs")]
 
 SAMPLES_PER_STEP = 12
 # Only a hang reaches this. JAX's own heartbeat of 100 s would.

@@ -113,6 +113,7 @@ def test_an_accelerators_kernels_and_scanned_layers_give_the_same_run(
     assert helpers.setup(model__kernels="xla").kernels == Kernels()
 
 
+@pytest.mark.usefixtures("own_programs")
 @pytest.mark.parametrize("shards", [1, 2, 4])
 def test_the_lengths_of_correct_samples_reach_the_log(train, monkeypatch, shards):
     def stop_at_100_plus_index(self, logprobs, key, sample_index, position, settings):

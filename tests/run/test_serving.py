@@ -11,6 +11,8 @@ from tests import helpers
 from tests.run.test_episodes import options_for
 from tests.text.chats import user
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
