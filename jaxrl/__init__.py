@@ -36,6 +36,8 @@ def train(config: Config | Any, workdir: str | os.PathLike[str]) -> dict[str, An
     `InputError`. SIGTERM or SIGINT saves a checkpoint and raises `SystemExit(75)`.
     """
     from jaxrl.config.parse import parse
+    from jaxrl.parallel.gpu_memory import raise_gpu_memory_share
     from jaxrl.run import loop
 
+    raise_gpu_memory_share()
     return loop.train(parse(config), workdir)

@@ -15,6 +15,7 @@ from jaxrl.cli import export, plan, report, sample, serve, train
 from jaxrl.cli.flags import add_settings, split_overrides
 from jaxrl.errors import InputError, Interrupted, RunError
 from jaxrl.metrics.progress import printable
+from jaxrl.parallel.gpu_memory import raise_gpu_memory_share
 
 _COMMANDS = {
     "train": train,
@@ -29,6 +30,7 @@ _COMMANDS = {
 
 def main() -> NoReturn:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    raise_gpu_memory_share()
     for library in ("absl", "huggingface_hub.utils._http", "jax._src.xla_bridge"):
         logging.getLogger(library).setLevel(logging.ERROR)
     signal.signal(signal.SIGTERM, _interrupt)
