@@ -1,16 +1,11 @@
 """Count the collectives in a compiled program's text."""
 
-import math
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
-_KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|send"
-# A Pallas call is printed over several lines, one of which starts with two braces.
-_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}(?!\})", re.MULTILINE | re.DOTALL)
-_COLLECTIVE = re.compile(rf"%(\S+) = (.*?) ({_KINDS})(-start)?\(")
-_CALLEE = re.compile(r"(?:calls|to_apply|body|condition|_computation)=%([\w.-]+)")
-_ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+from jaxrl.plan.hlo import Computation, Instruction, parse_hlo
+
+_KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
 class Collective(NamedTuple):
@@ -22,44 +17,59 @@ class Collective(NamedTuple):
 
 
 def find_collectives(text: str, open_loop_turns: int) -> list[Collective]:
-    """A loop whose length depends on data is taken to make `open_loop_turns` turns."""
-    found = _COMPUTATION.findall(text)
-    bodies = {name: body for _, name, body in found}
-    # An asynchronous collective is printed again in each fusion that it overlaps with.
+    """The collectives of a program, each with the times that it runs.
+
+    A loop whose length depends on data is taken to make `open_loop_turns` turns.
+    """
+    module = parse_hlo(text)
+    # A TPU's asynchronous collective is printed again in each fusion that it overlaps with.
     unique: dict[tuple[str, str], Collective] = {}
 
-    def visit(name: str, scope: str, times: int, in_loop: bool) -> None:
-        for line in bodies[name].splitlines():
-            if match := _COLLECTIVE.search(line):
-                chain = re.search(r'chain_id="(\d+)"|$', line)[1]  # type: ignore[index]
-                sizes = list(_sizes(match[2]))
-                # The result of a start holds the operand too.
-                size = max(sizes) if match[4] or match[3] == "send" else sum(sizes)
-                kind = "reduce-scatter" if "all-reduce-scatter" in name else match[3]
-                unique[scope, chain or match[1]] = Collective(kind, size, times, in_loop)
-            elif loop := re.search(r" while\(.*condition=%([\w.-]+), body=%([\w.-]+)", line):
-                turns = _turns(line, bodies[loop[1]]) or open_loop_turns
-                for part in loop.groups():
-                    visit(part, part, times * turns, True)
+    def visit(computation: Computation, scope: str, times: int, in_loop: bool) -> None:
+        for instruction in computation.instructions.values():
+            if kind := _kind(instruction, computation):
+                chain = re.search(r'chain_id="(\d+)"', instruction.attributes)
+                identity = chain[1] if chain else instruction.name
+                unique[scope, identity] = Collective(
+                    kind=kind, result_bytes=_result_bytes(instruction), times=times, in_loop=in_loop
+                )
+            elif instruction.opcode == "while":
+                condition, body = module.callees(instruction)
+                turns = instruction.trip_count or _constant_limit(condition) or open_loop_turns
+                for part in (condition, body):
+                    visit(part, part.name, times * turns, True)
             else:
-                for callee in _CALLEE.findall(line):
+                for callee in module.callees(instruction):
                     visit(callee, scope, times, in_loop)
 
-    (entry,) = (name for is_entry, name, _ in found if is_entry)
-    visit(entry, entry, 1, False)
+    visit(module.entry, module.entry.name, 1, False)
     return list(unique.values())
 
 
-def _turns(loop: str, condition: str) -> int | None:
-    if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop):
-        return int(known[1])
-    limit = re.search(r"%(\S+) = s32\[\]\S* constant\((\d+)\)", condition)
-    is_limit = limit and re.search(
-        rf"ROOT .* compare\(.*%{re.escape(limit[1])}\), direction=LT", condition
-    )
-    return int(limit[2]) if limit and is_limit else None
+def _kind(instruction: Instruction, computation: Computation) -> str | None:
+    """The kind of collective that `instruction` is, if it is one.
+
+    An asynchronous one is a pair, `-start` and `-done`. The second has the plain result.
+    """
+    kind = instruction.opcode.removesuffix("-done")
+    if kind not in _KINDS and instruction.opcode != "send":
+        return None
+    # A TPU's reduce-scatter is a fusion of an all-reduce and a slice.
+    return "reduce-scatter" if "all-reduce-scatter" in computation.name else kind
 
 
-def _sizes(shape: str) -> Iterator[int]:
-    for _, bits, dimensions in _ARRAY.findall(shape):
-        yield math.prod(int(size) for size in dimensions.split(",") if size) * int(bits or 8) // 8
+def _result_bytes(collective: Instruction) -> int:
+    if collective.opcode == "send":  # its result has the data and some bookkeeping
+        return max(array.bytes for array in collective.results)
+    return collective.result_bytes
+
+
+def _constant_limit(condition: Computation) -> int | None:
+    """The N of a loop condition `counter < N`, for a compiler that prints no trip count."""
+    root = condition.root
+    if root.opcode != "compare" or "direction=LT" not in root.attributes:
+        return None
+    _, limit = condition.operands(root)
+    if limit.opcode == "constant" and limit.arguments.isdecimal():
+        return int(limit.arguments)
+    return None
