@@ -64,7 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def find_peaks(device: str, dtype: str, env: dict[str, str]) -> tuple[Peaks, str]:
     chip = CHIPS.get(device)
-    if chip and chip.hbm_bytes_per_second and dtype == "bfloat16":
+    if chip and dtype == "bfloat16":
         return Peaks(chip.flops, chip.hbm_bytes_per_second), "published"
     return peaks.measure(dtype, env), "measured; published peaks would give lower shares"
 

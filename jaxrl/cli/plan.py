@@ -11,8 +11,8 @@ from jaxrl.metrics.progress import printable
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--topology", metavar="SLICE", help="such as v5e-64 or v5p:4x4x12")
-    parser.add_argument("--slices", metavar="N", type=int, default=1, help="of that topology")
+    parser.add_argument("--topology", metavar="NAME", help="such as h100-8, v5e-64 or v5p:4x4x12")
+    parser.add_argument("--slices", metavar="N", type=int, default=1, help="of that TPU topology")
     parser.add_argument("--json", action="store_true", help="print one object")
 
 

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxrl.config.schema import MeshConfig
 from jaxrl.errors import InputError
 from jaxrl.parallel.chips import CHIPS
+from jaxrl.parallel.gpu_memory import gpu_memory_share
 
 Axes = tuple[str | None, ...]
 
@@ -129,8 +130,14 @@ def device_bytes(mesh: Mesh) -> int:
     chip = CHIPS.get(mesh.devices.flat[0].device_kind)
     if chip and chip.hbm_bytes:
         return chip.hbm_bytes
-    statistics = mesh.local_devices[0].memory_stats() or {}
-    return int(statistics.get("bytes_limit", _ASSUMED_CPU_BYTES)) >> 30 << 30
+    device = mesh.local_devices[0]
+    if device.client.runtime_type == "compile_only_runtime":
+        # A plan's GPU has no allocator to ask. A real one's takes its share of the whole memory.
+        limit = gpu_memory_share() * device.device_memory_bytes_limit
+    else:
+        statistics = device.memory_stats() or {}
+        limit = statistics.get("bytes_limit", _ASSUMED_CPU_BYTES)
+    return int(limit) >> 30 << 30
 
 
 def round_up(value: int, multiple: int) -> int:

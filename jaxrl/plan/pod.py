@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxrl.learning.sizes import new_tokens
 from jaxrl.models.model import Model
 from jaxrl.parallel.chips import CHIPS
-from jaxrl.parallel.mesh import batch_shards
+from jaxrl.parallel.mesh import batch_shards, device_bytes
 from jaxrl.plan.collectives import Collective, find_collectives
 from jaxrl.plan.programs import Compiled, RunPrograms
 from jaxrl.plan.workload import Workload
@@ -26,11 +26,12 @@ class PodPlan:
         self.layout = Layout(workload.config, workload.architecture, workload.vocabulary, devices)
         self.programs = RunPrograms(self.layout, workload)
         self._chip = CHIPS[devices[0].device_kind]
+        self._hbm_bytes = device_bytes(self.layout.mesh)
         self.compiled: dict[str, dict[str, Compiled]] = {name: {} for name in self.programs.phases}
 
     def compile(self, announce: Callable[[str], None]) -> None:
         """Compile nothing if the arrays alone are too large."""
-        if self._peak() <= self._chip.hbm_bytes:
+        if self._peak() <= self._hbm_bytes:
             for name, phase in self.programs.phases.items():
                 for label, program in phase.programs.items():
                     announce(f"compiling {name}: {label}")
@@ -57,8 +58,8 @@ class PodPlan:
             "micro_batch": dataclasses.asdict(self.programs.gradients.sizes),
             "memory_bytes": self._memory(),
             "peak_bytes": self._peak(),
-            "hbm_bytes": self._chip.hbm_bytes,
-            "fits": self._peak() <= self._chip.hbm_bytes,
+            "hbm_bytes": self._hbm_bytes,
+            "fits": self._peak() <= self._hbm_bytes,
         }
         if result["fits"]:
             result |= {"collectives": self._collectives(), "roofline_estimate": self._roofline()}
@@ -66,7 +67,7 @@ class PodPlan:
 
     def advice(self) -> str:
         """For a run that does not fit."""
-        config, hbm, peak = self.layout.config, self._chip.hbm_bytes, self._peak()
+        config, hbm, peak = self.layout.config, self._hbm_bytes, self._peak()
         changes: dict[str, None] = {}
         for name, parts in self._memory().items():
             if parts["total"] <= hbm:

@@ -1,5 +1,7 @@
-"""The devices of a TPU pod that is not there, which the real compiler can build programs for."""
+"""Compile-only devices: TPUs or H100s that are not there, but that XLA can compile programs for."""
 
+import importlib.metadata
+import importlib.resources
 import importlib.util
 import math
 import os
@@ -9,21 +11,63 @@ from typing import Any
 from jax.experimental import topologies
 
 from jaxrl.errors import InputError
+from jaxrl.parallel.gpu_memory import gpu_memory_share
 
 # For each generation: the torus's dimensions, and what the number in a name counts per chip.
 _GENERATIONS = {"v4": (3, 2), "v5e": (2, 1), "v5p": (3, 2), "v6e": (2, 1), "tpu7x": (3, 2)}
 _ALIASES = {"v5litepod": "v5e", "7x": "tpu7x", "v7x": "tpu7x"}
 _MAX_CHIPS = 16384
+_GPUS_PER_HOST = 8
+
+
+def pod_devices(name: str, slices: int) -> list[Any]:
+    """The devices that `--topology=name --slices=slices` stands for."""
+    if name.lower().startswith("h100"):
+        return _h100_devices(name, slices)
+    return _tpu_devices(name, slices)
+
+
+def has_gpu_compiler() -> bool:
+    """Whether JAX's CUDA plugin is installed. XLA's GPU compiler is part of it."""
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    return any("cuda" in plugin.name for plugin in plugins)
+
+
+def _h100_devices(name: str, slices: int) -> list[Any]:
+    match = re.fullmatch(r"h100-([1-9]\d{0,4})", name.lower())
+    count = int(match[1]) if match else 0
+    is_part_of_a_host = count in (1, 2, 4)
+    is_whole_hosts = 0 < count <= _MAX_CHIPS and count % _GPUS_PER_HOST == 0
+    if not (is_part_of_a_host or is_whole_hosts):
+        raise InputError(
+            f"--topology={name} must be h100-N, where N is 1, 2, 4, or a multiple of "
+            f"{_GPUS_PER_HOST} up to {_MAX_CHIPS}."
+        )
+    if slices != 1:
+        raise InputError("--slices is for TPUs. Count all the GPUs in --topology, as in h100-16.")
+    gpu_memory_share()  # a bad share stops the plugin from loading, with no clear error
+    if not has_gpu_compiler():
+        raise InputError(
+            f"--topology={name} needs the GPU compiler, on Linux, though no GPU: install "
+            "jaxrl's `cuda` extra, or pip install 'jax[cuda13]'."
+        )
+    gpus_per_host = min(count, _GPUS_PER_HOST)
+    hosts = count // gpus_per_host
+    description = importlib.resources.files("jaxrl.plan").joinpath("h100.txtpb").read_text()
+    topology = topologies.get_topology_desc(
+        platform="cuda", topology=f"1x{hosts}x{gpus_per_host}", target_config=description
+    )
+    return list(topology.devices)
 
 
 def parse_topology(name: str) -> tuple[str, list[int]]:
-    """The generation and the chips along each dimension, from `v5e-64` or `v5p:4x4x12`."""
+    """A TPU's generation and its chips along each dimension, from `v5e-64` or `v5p:4x4x12`."""
     match = re.fullmatch(r"(\w+)(?:-([1-9]\d*)|:([1-9]\d*(?:x[1-9]\d*)+))", name.lower())
     generation = _ALIASES.get(match[1], match[1]) if match else ""
     if not match or generation not in _GENERATIONS:
         raise InputError(
-            f"--topology={name} must look like v5e-64 or v5p:4x4x12, "
-            f"and be one of {', '.join(_GENERATIONS)}."
+            f"--topology={name} must look like h100-8, v5e-64 or v5p:4x4x12, "
+            f"and be one of h100, {', '.join(_GENERATIONS)}."
         )
     rank, per_chip = _GENERATIONS[generation]
     if match[3]:
@@ -44,7 +88,7 @@ def parse_topology(name: str) -> tuple[str, list[int]]:
     return generation, shape
 
 
-def pod_devices(name: str, slices: int) -> list[Any]:
+def _tpu_devices(name: str, slices: int) -> list[Any]:
     generation, shape = parse_topology(name)
     # libtpu reads these as it loads. Without them it would ask a metadata server.
     os.environ.update(

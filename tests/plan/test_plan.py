@@ -62,6 +62,7 @@ def test_a_shipped_config_is_planned_without_the_hub_and_says_so(plan, name, par
         ("mistralai/Mistral-7B-Instruct-v0.1", 7_241_732_096),
         ("Qwen/Qwen2.5-0.5B-Instruct", 494_032_768),
         ("Qwen/Qwen3-0.6B", 596_049_920),
+        ("Qwen/Qwen3-8B", 8_190_735_360),
         ("google/gemma-2-2b-it", 2_614_341_888),
         ("google/gemma-3-1b-it", 999_885_952),
     ],
@@ -81,10 +82,30 @@ def test_each_familys_shape_has_its_published_size(plan, name, parameters):
         ("--config.optimizer.micro_batch_tokens_per_shard=1", "at least 12"),
         ("--slices=2", "needs --topology"),
         ("--topology=v9-8", "must look like"),
+        ("--topology=h100", "must be h100-N"),
+        ("--topology=h100-0", "must be h100-N"),
+        ("--topology=h100-3", "must be h100-N"),
+        ("--topology=h100-12", "must be h100-N"),
     ],
 )
 def test_a_mistake_is_not_planned_around(plan, flag, message):
     assert message in plan(*flags(), flag, status=2).err
+
+
+@pytest.mark.parametrize("name", ["h100_8", "v6e_64"])
+def test_the_long_response_configs_are_planned_without_the_hub(plan, name):
+    planned = json.loads(plan(f"--config={ROOT}/configs/qwen3_8b_{name}.py", "--json").out)
+    assert planned["parameters"] == 8_190_735_360
+    assert planned["max_response_tokens"] == planned["steps"] * 512 * 16 * 16384
+
+
+def test_h100s_have_no_slices(plan):
+    assert "--slices is for TPUs" in plan(*flags(), "--topology=h100-8", "--slices=2", status=2).err
+
+
+def test_h100s_need_the_cuda_extra(plan, monkeypatch):
+    monkeypatch.setattr("jaxrl.plan.topology.has_gpu_compiler", lambda: False)
+    assert "`cuda` extra" in plan(*flags(), "--topology=h100-8", status=2).err
 
 
 def test_an_agents_plan_counts_every_turn_and_needs_a_chat_template(plan):
