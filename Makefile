@@ -47,6 +47,7 @@ docs: $(VENV)/.base
 
 lock: reference $(VENV)/.tpu
 	$(BIN)/pip list --format=freeze --exclude-editable --exclude pip | sed 's/+.*//' > requirements.lock
+	$(BIN)/pip list --format=freeze --path $(VENV)/gpu-compiler --exclude nvidia-cudnn-cu13 >> requirements.lock
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxrl needs Python 3.11 or later: make PYTHON=python3.11 ...")'
@@ -58,4 +59,16 @@ $(VENV)/.base: pyproject.toml $(LOCK) | $(BIN)/pip
 
 $(VENV)/.dev $(VENV)/.reference $(VENV)/.tpu: $(VENV)/.%: pyproject.toml $(LOCK) | $(BIN)/pip
 	$(INSTALL) '.[$*]'
+	@touch $@
+
+# As much of the `cuda` extra as the tests need to compile for an H100, on Linux. It has a folder of
+# its own, because JAX prints errors when it finds the plugin without the rest of CUDA.
+# cuDNN is pinned here and not in the lock, where it would contradict PyTorch's own pin.
+.PHONY: gpu-compiler
+gpu-compiler lock: $(VENV)/.gpu-compiler
+$(VENV)/.gpu-compiler: $(VENV)/.dev
+	rm -rf $(VENV)/gpu-compiler
+	jaxlib=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	  $(BIN)/pip install --quiet --no-deps --target $(VENV)/gpu-compiler $(if $(LOCK),--constraint $(LOCK)) \
+	  jax-cuda13-plugin==$$jaxlib jax-cuda13-pjrt==$$jaxlib nvidia-cuda-nvcc nvidia-nvvm nvidia-cudnn-cu13==9.29.0.40
 	@touch $@

@@ -2,6 +2,7 @@ import contextlib
 import importlib.metadata
 import os
 import pkgutil
+import sys
 from unittest import mock
 
 # Before JAX loads, here and in every process that a test starts: CPU only, no metadata server.
@@ -15,6 +16,8 @@ os.environ |= {
     + " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     * importlib.metadata.version("jaxlib").startswith("0.10."),
 }
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    sys.path.insert(0, f"{sys.prefix}/gpu-compiler")  # where `make gpu-compiler` installs it
 
 import jax
 import pytest
