@@ -14,7 +14,7 @@ from jaxrl.kernels.backends import Kernels
 from jaxrl.kernels.logprobs import Distribution, target_logprobs
 from jaxrl.learning.loss import Loss, Others, PerToken, Totals
 from jaxrl.learning.packing import Batch, Rows, micro_batches
-from jaxrl.learning.sizes import BatchSizes
+from jaxrl.learning.sizes import BatchShape, BatchSizes
 from jaxrl.models.model import Model, Weights
 from jaxrl.parallel.mesh import (
     batch_shards,
@@ -59,10 +59,12 @@ class Gradients:
         self.logprobs = jax.jit(forward_only, out_shardings=by_row)
         self.accumulate = jax.jit(self._accumulate, out_shardings=(sums, by_row), donate_argnums=1)
 
-    def put(self, rows: Rows, version: int) -> Iterator[Batch]:
-        """The rows as micro-batches on the devices."""
-        shape = batch_shards(self.mesh), self.sizes.rows_per_shard, self.sizes.row_tokens
-        return (put_batch(self.mesh, batch) for batch in micro_batches(rows, *shape, version))
+    def put(self, rows: Rows, version: int, shape: BatchShape | None = None) -> Iterator[Batch]:
+        """The rows as micro-batches on the devices, by default of the largest shape."""
+        shape = shape or self.sizes.largest
+        shards = batch_shards(self.mesh)
+        batches = micro_batches(rows, shards, shape.rows_per_shard, shape.row_tokens, version)
+        return (put_batch(self.mesh, batch) for batch in batches)
 
     def _forward(self, weights: Weights, batch: Batch) -> tuple[PerToken, PerToken]:
         place, shards = functools.partial(constrain, self.mesh), batch_shards(self.mesh)
@@ -71,7 +73,8 @@ class Gradients:
             heads = self.model.architecture.split_kv_heads(self.mesh.shape["tensor"])
             k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
             by_head = sharding(self.mesh, q.shape, ("batch", None, "heads", None)).spec
-            sight = sight.within(self.sizes.longest_sample)
+            row_tokens = batch.tokens.shape[1]  # no sample is longer than its row
+            sight = sight.within(min(self.sizes.longest_sample, row_tokens))
             per_device = jax.shard_map(
                 lambda q, k, v, tree: self._kernels.rows(q, k, v, tree, sight),
                 mesh=self.mesh,

@@ -15,7 +15,7 @@ from jaxrl.config.schema import OptimizerConfig
 from jaxrl.learning.gradients import Gradients
 from jaxrl.learning.loss import Others, Totals
 from jaxrl.learning.optimizer import Optimizer, learning_rate
-from jaxrl.learning.packing import Batch, pack, row_counts, with_loss
+from jaxrl.learning.packing import Batch, longest_packed, pack, row_counts, with_loss
 from jaxrl.models.model import Weights
 from jaxrl.parallel.randomness import Purpose, root_key
 from jaxrl.records import Group
@@ -108,9 +108,9 @@ class Learner:
         return metrics, sum(minibatch.flops for minibatch in minibatches)
 
     def compiler(self, weights: Weights) -> Callable[[], None]:
-        """A function that compiles the programs of an update, and touches no array."""
+        """A function that compiles an update in its smallest shape, and touches no array."""
         programs, optimizer = self.gradients, self.optimizer
-        batch = next(programs.put([[]], 0))
+        batch = next(programs.put([[]], 0, programs.sizes.shape_for(0)))
         like = batch.sampled_logprobs
         others = Others(like, *(like if m else None for m in (self.reference, self.teacher)))
         weights, batch, others = jax.tree.map(
@@ -164,10 +164,12 @@ class Learner:
         pause: Pause = _go_on,
     ) -> Minibatch:
         programs, algorithm = self.gradients, self.gradients.algorithm
-        rows = pack(groups, algorithm, programs.sizes.row_tokens)
+        # Every host has all the groups, so all choose the same shape.
+        shape = programs.sizes.shape_for(longest_packed(groups, algorithm))
+        rows = pack(groups, algorithm, shape.row_tokens)
         models = [old_weights and Frozen(programs, old_weights), self.reference, self.teacher]
         batches = []
-        for batch in programs.put(rows, version):
+        for batch in programs.put(rows, version, shape):
             old, *rest = (m.programs.logprobs(m.weights, batch) if m else None for m in models)
             others = Others(batch.sampled_logprobs if old is None else old, *rest)
             batches.append(MicroBatch(batch, jax.block_until_ready(others), old is not None))

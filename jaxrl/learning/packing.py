@@ -55,6 +55,24 @@ def with_loss(group: Group, algorithm: AlgorithmConfig) -> list[Response]:
     return [r for r in trained if r.stop_reason != masked]
 
 
+def _with_gradient(group: Group, algorithm: AlgorithmConfig) -> list[Response]:
+    """The samples whose loss may be other than 0."""
+    other_terms = algorithm.kl_weight or algorithm.entropy_weight or algorithm.teacher_path
+    keeps_all = other_terms or ":" in (algorithm.surrogate or "")
+    return [r for r in with_loss(group, algorithm) if keeps_all or r.advantage]
+
+
+def longest_packed(groups: Sequence[Group], algorithm: AlgorithmConfig) -> int:
+    """The positions of the longest sequence that `pack` puts in a row, with its prompt."""
+    lengths = (
+        len(branch.prompt) - 1 + len(branch.tokens)
+        for group in groups
+        for response in _with_gradient(group, algorithm)
+        for branch in branches(group.draw.prompt.tokens, response)
+    )
+    return max(lengths, default=0)
+
+
 def pack(groups: Sequence[Group], algorithm: AlgorithmConfig, row_tokens: int) -> Rows:
     """A sample whose loss is 0 is left out, but still counts in the mean."""
     lengths = [len(r.tokens) for group in groups for r in with_loss(group, algorithm)]
@@ -62,14 +80,11 @@ def pack(groups: Sequence[Group], algorithm: AlgorithmConfig, row_tokens: int) -
         "token_mean": sum(lengths),
         "fixed_length": len(lengths) * (algorithm.normaliser_tokens or 0),
     }.get(algorithm.aggregation or "")
-    other_terms = algorithm.kl_weight or algorithm.entropy_weight or algorithm.teacher_path
-    keeps_all = other_terms or ":" in (algorithm.surrogate or "")
     pieces: list[Piece] = []
     for group in groups:
         members = [
             (branch, r, 1 / (fixed or len(r.tokens) * len(lengths)))
-            for r in with_loss(group, algorithm)
-            if keeps_all or r.advantage
+            for r in _with_gradient(group, algorithm)
             for branch in branches(group.draw.prompt.tokens, r)
         ]
         own: list[Piece] = []

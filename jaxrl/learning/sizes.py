@@ -1,7 +1,12 @@
-"""The one shape of a micro-batch, chosen once from the work and the device."""
+"""The shapes of a micro-batch, chosen once from the work and the device.
 
+The largest holds the longest sample that the config allows. Smaller ones are for responses of at
+most 256, 1,024, 4,096, ... tokens, so that an update pays for the lengths that it has.
+"""
+
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,16 +21,45 @@ from jaxrl.models.model import Model
 from jaxrl.parallel.mesh import batch_shards, device_bytes, platform, round_up
 
 _MEMORY_SHARE = 0.25
+_SHORTEST_LIMIT = 256
+_LIMIT_GROWTH = 4
+"""Each shape is compiled, so there are few. A wide row is filled with several short samples."""
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """One shard's part of a micro-batch, for samples of up to `longest_sample` positions."""
+
+    row_tokens: int
+    rows_per_shard: int
+    longest_sample: int
 
 
 @dataclass(frozen=True)
 class BatchSizes:
+    """The largest micro-batch, the settings of the update's programs, and the smaller shapes."""
+
     row_tokens: int
     rows_per_shard: int
     head_chunk_tokens: int
     """The positions of one shard whose logits exist at the same time."""
     longest_sample: int
     scan_layers: bool
+    smaller: tuple[BatchShape, ...] = ()
+    """Smallest first. None has more tokens than the largest, whose memory a plan reports."""
+
+    @property
+    def largest(self) -> BatchShape:
+        return BatchShape(
+            row_tokens=self.row_tokens,
+            rows_per_shard=self.rows_per_shard,
+            longest_sample=self.longest_sample,
+        )
+
+    def shape_for(self, longest: int) -> BatchShape:
+        """The smallest shape that holds a sample of `longest` positions."""
+        holding = (shape for shape in self.smaller if shape.longest_sample >= longest)
+        return next(holding, self.largest)
 
 
 def new_tokens(config: Config) -> int:
@@ -54,12 +88,36 @@ def choose_sizes(
     kernels: Kernels,
     prompt_lengths: np.ndarray,
 ) -> BatchSizes:
-    rollout, budget = config.rollout, config.optimizer.micro_batch_tokens_per_shard
-    on_cpu, longest = platform(mesh) == "cpu", longest_sample(config, prompt_lengths)
+    longest_sample(config, prompt_lengths)  # refuses a budget that cannot hold it
+    sizes_for = functools.partial(_sizes_for, config, model, mesh, dtype, kernels, prompt_lengths)
+    largest = sizes_for(new_tokens(config))
+    smaller = []
+    limit = _SHORTEST_LIMIT
+    while limit < new_tokens(config):
+        smaller.append(sizes_for(limit, largest.rows_per_shard * largest.row_tokens).largest)
+        limit *= _LIMIT_GROWTH
+    return replace(largest, smaller=tuple(smaller))
+
+
+def _sizes_for(
+    config: Config,
+    model: Model,
+    mesh: Mesh,
+    dtype: str,
+    kernels: Kernels,
+    prompt_lengths: np.ndarray,
+    response_tokens: int,
+    most_tokens: int | None = None,
+) -> BatchSizes:
+    """The sizes for responses of up to `response_tokens`, with at most `most_tokens` a shard."""
+    rollout = config.rollout
+    budget = config.optimizer.micro_batch_tokens_per_shard
+    on_cpu = platform(mesh) == "cpu"
+    longest = int(prompt_lengths.max()) - 1 + response_tokens
     # A row should hold a whole group, or two small ones. But attention's cost grows with the
     # row, so stop where repeating the prompt in another row adds only an eighth.
     prompt = int(np.quantile(prompt_lengths, 0.9))
-    group = prompt - 1 + rollout.samples_per_prompt * new_tokens(config)
+    group = prompt - 1 + rollout.samples_per_prompt * response_tokens
     wanted = 2 * group if group <= 128 else min(group, max(8 * prompt, DENSE_TOKENS))
     multiple = 64 if on_cpu and wanted > 256 else 128
     row = round_up(max(wanted, longest), multiple)
@@ -69,6 +127,7 @@ def choose_sizes(
         token_bytes = _activation_bytes(model.architecture, dtype, scores, config.model.remat)
         fitting = int(_MEMORY_SHARE * device_bytes(mesh) * mesh.shape["tensor"] / token_bytes)
         budget = max(round_up(longest, 128), min(fitting, max(row, 512 if on_cpu else 8192)))
+    budget = min(budget, most_tokens or budget)
     if budget < row:
         aligned = budget // 128 * 128
         row = aligned if aligned >= longest else budget
@@ -83,7 +142,7 @@ def choose_sizes(
     stacked = numbers * jnp.dtype(dtype).itemsize * mesh.shape["data"] / mesh.size
     scan = not on_cpu and stacked <= device_bytes(mesh) / 8
     # The head runs in whole chunks, so one should not be far larger than the responses.
-    targets = max(1, row // group) * rollout.samples_per_prompt * new_tokens(config) or row
+    targets = max(1, row // group) * rollout.samples_per_prompt * response_tokens or row
     chunk = min(round_up(rows * targets, 128), 512 if on_cpu else 1024)
     return BatchSizes(row, rows, chunk, longest, scan)
 
