@@ -7,9 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from benchmarks.job import Step
 from benchmarks.workloads import Workload
 
-TOKEN_TOLERANCE = 0.2
-"""Lengths are random. On one step of `long-tail`, two tools differ by about 7%."""
-
 
 def differences(workload: Workload, runs: Mapping[str, Sequence[Step]]) -> Iterator[str]:
     """`runs` has each run's steps under its name. Two runs are compared on the steps both made."""
@@ -26,8 +23,14 @@ def differences(workload: Workload, runs: Mapping[str, Sequence[Step]]) -> Itera
             statistics.fmean(sum(step.new_tokens) for step in side)
             for side in zip(*pairs, strict=True)
         ]
-        if min(tokens) < (1 - TOKEN_TOLERANCE) * max(tokens):
+        if min(tokens) < (1 - workload.token_tolerance) * max(tokens):
             yield f"{first} generated {tokens[0]:.0f} tokens a step, and {second} {tokens[1]:.0f}"
+
+
+def other_answers(first: Sequence[Step], second: Sequence[Step]) -> list[int]:
+    """The numbers of the steps in which two runs did not sample the very same tokens."""
+    pairs = enumerate(zip(first, second, strict=False), 1)
+    return [number for number, (a, b) in pairs if a.answers_digest != b.answers_digest]
 
 
 def _faults(workload: Workload, step: Step) -> Iterator[str]:

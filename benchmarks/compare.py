@@ -1,10 +1,14 @@
-"""Run jaxrl, TRL and Tunix in turn on the same workloads, and print Markdown tables (Linux only).
+"""Run jaxrl and its peers in turn on the same workloads, and print Markdown tables (Linux only).
 
     python -m benchmarks.compare --data gsm8k_train.jsonl --trl PYTHON --tunix PYTHON
 
 Each PYTHON is that of an environment with the peer: `torch==2.13.0 trl==1.20.0`, or
 `google-tunix==0.1.8`. The same command resumes, and tries failed runs again. The exit status is 1
 if a run failed or the tools' work differed.
+
+--llama adds llama.cpp on `short-sampling`; jaxrl's environment then needs the `gguf` package.
+--baseline adds another checkout of jaxrl, run in jaxrl's environment by this checkout's driver.
+`cap-256` and `cap-16384` give jaxrl the same short answers under two values of `max_new_tokens`.
 
 --steps, --repeats and --settings take values of the form [SCOPE=]VALUE, where SCOPE is a tool, a
 workload or `tool:workload`. The last that applies wins: `--steps 4 long-tail=2 trl:long-tail=1`.
@@ -25,7 +29,7 @@ from benchmarks.floor import Shape
 from benchmarks.job import Job
 from benchmarks.launch import Outcome, launch
 from benchmarks.results import Machine, Results, Run
-from benchmarks.tools import COMPILING, DRIVERS, SETTINGS
+from benchmarks.tools import COMPILING, DRIVERS, SETTINGS, TRAINING_PEERS, can_run
 from benchmarks.workloads import MODEL, WORKLOADS, read_prompts
 
 _ON_CPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
@@ -38,6 +42,7 @@ class Scoped(NamedTuple):
 
 class Planned(NamedTuple):
     tool: str
+    python: str
     workload: str
     repeat: int
     steps: int
@@ -61,11 +66,16 @@ def make_parser() -> argparse.ArgumentParser:
     add("--jaxrl", metavar="PYTHON", default=sys.executable, help="by default this one")
     add("--trl", metavar="PYTHON")
     add("--tunix", metavar="PYTHON")
-    add("--tools", nargs="+", choices=DRIVERS, help="by default those that have a PYTHON")
+    add("--llama", metavar="PROGRAM", help="llama.cpp's llama-batched-bench")
+    add("--baseline", metavar="FOLDER", type=Path, help="another checkout of jaxrl")
+    add("--tools", nargs="+", choices=DRIVERS, help="by default jaxrl and those that are given")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--repeats", nargs="+", type=scoped, default=[], help="3 by default; 0 leaves a run out")
-    add("--steps", nargs="+", type=scoped, default=[], help="4 by default; only TRL may have 1")
+    add(
+        "--steps", nargs="+", type=scoped, default=[], help="4 by default; trl and llama may have 1"
+    )
     add("--settings", nargs="+", type=scoped, default=[], help="JSON, instead of tools.py's")
+    add("--no_warm", action="store_true", help="do not start `short` again on a warm cache")
     add("--model", default=MODEL, help="a Llama-family folder or hub name")
     add("--memory_gib", type=float, help="a run that needs more is ended; by default what is free")
     add("--results", type=Path, default=Path("runs/compare.jsonl"), help="logs go beside it")
@@ -76,6 +86,27 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _choose(values: Sequence[Scoped], tool: str, workload: str, default: Any) -> Any:
     return next((v.value for v in reversed(values) if v.scope <= {tool, workload}), default)
+
+
+def _python(flags: argparse.Namespace, tool: str) -> str:
+    """The interpreter that runs a tool's driver."""
+    owner = tool if tool in TRAINING_PEERS else "jaxrl"
+    if not shutil.which(python := getattr(flags, owner) or ""):
+        raise ValueError(f"--{owner} must name a Python that has it installed")
+    return python
+
+
+def _location(flags: argparse.Namespace, tool: str) -> dict[str, str]:
+    """The settings that say where a tool is, if its interpreter does not."""
+    if tool == "llama":
+        if not (program := shutil.which(flags.llama or "")):
+            raise ValueError("--llama must name llama.cpp's llama-batched-bench")
+        return {"program": program}
+    if tool == "baseline":
+        if not flags.baseline or not (flags.baseline / "jaxrl" / "__init__.py").is_file():
+            raise ValueError("--baseline must name a checkout of jaxrl")
+        return {"checkout": str(flags.baseline.resolve())}
+    return {}
 
 
 def plan(flags: argparse.Namespace) -> Iterator[Planned]:
@@ -89,15 +120,20 @@ def plan(flags: argparse.Namespace) -> Iterator[Planned]:
         turn = (repeat - 1) % len(tools)
         for name in flags.workloads:
             for tool in tools[turn:] + tools[:turn]:
-                if repeat > _choose(flags.repeats, tool, name, 3):
+                if repeat > _choose(flags.repeats, tool, name, 3) or not can_run(tool, name):
                     continue
-                if not shutil.which(getattr(flags, tool) or ""):
-                    raise ValueError(f"--{tool} must name a Python that has it installed")
                 steps, least = _choose(flags.steps, tool, name, 4), 1 + (tool in COMPILING)
                 if steps < least:
                     raise ValueError(f"--steps must be at least {least} for {tool}")
                 settings = _choose(flags.settings, tool, name, SETTINGS.get((tool, name), {}))
-                yield Planned(tool, name, repeat, steps, settings)
+                yield Planned(
+                    tool=tool,
+                    python=_python(flags, tool),
+                    workload=name,
+                    repeat=repeat,
+                    steps=steps,
+                    settings=settings | _location(flags, tool),
+                )
 
 
 def is_done(planned: Planned, results: Results) -> bool:
@@ -120,16 +156,41 @@ def find_model(name: str) -> Path:
     return folder
 
 
+def with_context(model: Path, context_tokens: int, folder: Path) -> Path:
+    """Fill `folder` with links to a model's files, and a config.json with another context."""
+    folder.mkdir()
+    for file in model.iterdir():
+        if file.name != "config.json":
+            (folder / file.name).symlink_to(file.resolve())
+    config = json.loads((model / "config.json").read_text())
+    config["max_position_embeddings"] = context_tokens
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def only_jaxrl(checkout: Path, folder: Path) -> Path:
+    """Make `folder` a PYTHONPATH entry with a checkout's jaxrl, and without its benchmarks."""
+    folder.mkdir()
+    (folder / "jaxrl").symlink_to(checkout / "jaxrl")
+    return folder
+
+
 def execute(planned: Planned, job: Job, flags: argparse.Namespace) -> Run:
-    tool, workload, repeat, _, settings = planned
+    tool, python, workload, repeat, _, settings = planned
     logs, limit = flags.results.with_suffix(".logs"), flags.memory_gib and flags.memory_gib * 2**30
     with tempfile.TemporaryDirectory() as cache:
         env = _ON_CPU | {"XDG_CACHE_HOME": cache} | settings.get("env", {})
-        job = dataclasses.replace(job, settings={k: v for k, v in settings.items() if k != "env"})
+        if checkout := settings.get("checkout"):
+            env["PYTHONPATH"] = str(only_jaxrl(Path(checkout), Path(cache, "checkout")))
+        if context := job.workload.context_tokens:
+            model = with_context(Path(job.model), context, Path(cache, "model"))
+            job = dataclasses.replace(job, model=str(model))
+        own = {k: v for k, v in settings.items() if k not in ("env", "checkout")}
+        job = dataclasses.replace(job, settings=own)
 
         def start(job: Job, name: str) -> Outcome:
             log = logs / f"{name}.log"
-            outcome = launch(getattr(flags, tool), DRIVERS[tool], job, log, env, limit)
+            outcome = launch(python, DRIVERS[tool], job, log, env, limit)
             cost = f"{outcome.wall_seconds:.0f} s, {outcome.cpu_seconds:.0f} CPU s"
             failure = f"; {outcome.failure}; see {log}" if outcome.failure else ""
             print(f"{name}: {cost}{failure}", file=sys.stderr)
@@ -137,7 +198,7 @@ def execute(planned: Planned, job: Job, flags: argparse.Namespace) -> Run:
 
         name, warm = f"{workload}-{tool}-{repeat}", None
         cold = start(job, name)
-        if (tool, workload) == ("jaxrl", "short") and not cold.failure:
+        if (tool, workload) == ("jaxrl", "short") and not cold.failure and not flags.no_warm:
             warm = start(dataclasses.replace(job, steps=1), f"{name}-warm")
     return Run(tool, workload, repeat, settings, cold, warm)
 

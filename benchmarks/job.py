@@ -49,6 +49,8 @@ class Step:
     """Seconds since the epoch."""
     peak_bytes: int
     """Resident, from the start of the process to here, with its child processes."""
+    answers_digest: str | None = None
+    """A hash of all the sampled tokens. Only jaxrl's driver gives one."""
 
 
 @dataclass(frozen=True)

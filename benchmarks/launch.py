@@ -52,9 +52,10 @@ class Outcome:
 
 def environment(extra: Mapping[str, str]) -> dict[str, str]:
     """The repository comes last, so that PYTHONPATH can choose another jaxrl."""
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_ROOT)]))
+    folders = [extra.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), str(_ROOT)]
+    path = os.pathsep.join(filter(None, folders))
     inherited = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
-    return inherited | _OFFLINE | {"PYTHONPATH": path} | dict(extra)
+    return inherited | _OFFLINE | dict(extra) | {"PYTHONPATH": path}
 
 
 def launch(

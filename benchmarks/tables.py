@@ -5,13 +5,14 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
-from benchmarks.checks import differences
+from benchmarks.checks import differences, other_answers
 from benchmarks.floor import Shape, step_floor
 from benchmarks.job import Step
 from benchmarks.markdown import spread, table
 from benchmarks.peaks import Peaks
 from benchmarks.results import Results, Run
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.tools import TRAINING_PEERS
+from benchmarks.workloads import HIGH_CAP, LOW_CAP, WORKLOADS, Workload
 
 Figures = dict[str, list[float]]
 
@@ -21,8 +22,9 @@ _COLD, _WARM = "Start to end of step 1, s", "The same, warm cache, s"
 _MEMORY = "Peak memory, GiB"
 _METHOD = """\
 Cells are medians with their range: over the timed steps of all runs, or over runs. Step 1 is timed
-only in a run of one step. A step includes rewards and logging. A ratio is the better peer's median
-over jaxrl's, column by column. Compilation caches start empty, except in the warm column.
+only in a run of one step. A step includes rewards and logging. A ratio is of medians, column by
+column; the better peer is TRL or Tunix. Compilation caches start empty, except in the warm column.
+llama.cpp's times are those that it reports itself, and its start-up and memory are not compared.
 
 Peak memory is resident memory from the start of the process to the end of its last step, plus the
 peaks of its child processes (jaxrl's reward worker). jaxrl then saves a checkpoint, which the peers
@@ -42,7 +44,25 @@ def problems(results: Results) -> list[str]:
         runs = itertools.chain(*results.of(name).values())
         steps = {f"{run.tool} run {run.repeat}": run.outcome.steps for run in runs}
         found += [f"{name}: {difference}" for difference in differences(workload, steps)]
+    for low, high in _cap_pairs(results):
+        for step in other_answers(low.outcome.steps, high.outcome.steps):
+            found.append(f"{HIGH_CAP}: run {high.repeat}, step {step}: not {LOW_CAP}'s answers")
     return found
+
+
+def _cap_pairs(results: Results) -> list[tuple[Run, Run]]:
+    """jaxrl's runs under the low cap and under the high one, with the same seed."""
+    lows = {run.repeat: run for run in results.of(LOW_CAP).get("jaxrl", [])}
+    highs = results.of(HIGH_CAP).get("jaxrl", [])
+    return [(lows[high.repeat], high) for high in highs if high.repeat in lows]
+
+
+def _cap_cost(pairs: Sequence[tuple[Run, Run]]) -> str:
+    low = _figures(WORKLOADS[LOW_CAP], [run for run, _ in pairs])
+    high = _figures(WORKLOADS[HIGH_CAP], [run for _, run in pairs])
+    differ = any(other_answers(a.outcome.steps, b.outcome.steps) for a, b in pairs)
+    ratios = _ratios(high, low) | {"The same answers": "no" if differ else "yes"}
+    return table({LOW_CAP: _cells(low), HIGH_CAP: _cells(high), f"{HIGH_CAP} / {LOW_CAP}": ratios})
 
 
 def render(results: Results) -> str:
@@ -57,6 +77,8 @@ def render(results: Results) -> str:
                 if run.workload == name and run.outcome.failure
             }
             parts.append(table({tool: _work(own) for tool, own in runs.items()} | failed))
+    if pairs := _cap_pairs(results):
+        parts += ["## The cost of a high cap", _cap_cost(pairs)]
     versions = {
         f"- {run.tool}: {', '.join(map(' '.join, run.outcome.versions.items()))}"
         for run in results.runs.values()
@@ -74,7 +96,7 @@ def _times(workload: Workload, timed: Sequence[tuple[Step, float, float, float]]
     if workload.trains:
         return {_STEP: whole, _SAMPLING: sampling, _UPDATE: update}
     per_token = [1000 * s / sum(step.new_tokens) for step, s in zip(steps, sampling, strict=True)]
-    return {_PER_TOKEN: per_token}
+    return {_PER_TOKEN: per_token, _SAMPLING: sampling}
 
 
 def _figures(workload: Workload, runs: Sequence[Run]) -> Figures:
@@ -84,6 +106,8 @@ def _figures(workload: Workload, runs: Sequence[Run]) -> Figures:
         for step, seconds in run.outcome.timed
     ]
     figures = _times(workload, timed)
+    if runs[0].tool == "llama":
+        return figures
     figures[_COLD] = [run.outcome.first_step_seconds for run in runs]
     if warm := [run.warm.first_step_seconds for run in runs if run.warm and not run.warm.failure]:
         figures[_WARM] = warm
@@ -103,20 +127,23 @@ def _speed(workload: Workload, runs: Mapping[str, list[Run]], shape: Shape, peak
     figures = {tool: _figures(workload, own) for tool, own in runs.items()}
     rows = {tool: _cells(own) for tool, own in figures.items()}
     if ours := figures.pop("jaxrl", None):
-        if figures:
-            rows["Better peer / jaxrl"] = {c: _ratio(c, ours[c], figures) for c in ours}
+        if peers := {tool: figures.pop(tool) for tool in TRAINING_PEERS if tool in figures}:
+            rows["Better peer / jaxrl"] = {c: _ratio(c, ours[c], peers) for c in ours}
+        rows |= {f"{tool} / jaxrl": _ratios(theirs, ours) for tool, theirs in figures.items()}
         floors = _floors(workload, runs["jaxrl"], shape, peaks)
         rows["Floor"] = _cells(floors)
-        rows["jaxrl / floor"] = {
-            column: f"{median(ours[column]) / median(values):.2f}"
-            for column, values in floors.items()
-            if median(values)
-        }
+        rows["jaxrl / floor"] = _ratios(ours, floors)
     return table(rows)
 
 
 def _cells(figures: Figures) -> dict[str, str]:
     return {c: spread(values, 2 if c == _MEMORY else 1) for c, values in figures.items()}
+
+
+def _ratios(above: Figures, below: Figures) -> dict[str, str]:
+    """Of the medians, in the columns that both have."""
+    columns = (column for column in above if column in below and median(below[column]))
+    return {column: f"{median(above[column]) / median(below[column]):.2f}" for column in columns}
 
 
 def _ratio(column: str, ours: list[float], peers: Mapping[str, Figures]) -> str:
@@ -132,6 +159,7 @@ def _work(runs: Sequence[Run]) -> dict[str, str]:
         "Runs": str(len(runs)),
         "Timed steps": str(len(steps)),
         "Tokens a prompt": spread([n for step in steps for n in step.prompt_tokens], 0),
+        "Tokens an answer": spread([n for step in steps for n in step.new_tokens], 0),
         "Tokens generated a step": spread([sum(step.new_tokens) for step in steps], 0),
         "Of those, trained": spread(trained, 0),
         "Peak at exit, GiB": spread([run.outcome.exit_peak_bytes / 2**30 for run in runs], 2),

@@ -1,5 +1,6 @@
 """jaxrl, through `jaxrl.train` and the files of its run. Settings are sections of its config."""
 
+import hashlib
 import json
 import tempfile
 import threading
@@ -59,6 +60,7 @@ def make_config(job: Job, rows: Path) -> dict[str, Any]:
             "prompts_per_step": workload.prompts_per_step,
             "samples_per_prompt": workload.samples_per_prompt,
             "max_new_tokens": workload.max_new_tokens,
+            "stop_strings": workload.stop_strings,
         },
         "reward": {"functions": [f"{__file__}:{'reward' if workload.trains else 'constant'}"]},
         "optimizer": {"learning_rate": LEARNING_RATE, "max_grad_norm": None},
@@ -78,6 +80,7 @@ def read_steps(workdir: Path, marks: list[tuple[float, int]]) -> list[Step]:
     steps, updates = [], 0
     for metrics, (ended_at, peak) in zip(read_lines(workdir / "metrics.jsonl"), marks, strict=True):
         samples = read_lines(workdir / "samples" / f"{metrics['step']:06d}.jsonl")
+        answers = json.dumps([sample["tokens"] for sample in samples])
         step = Step(
             prompt_tokens=[len(sample["prompt_tokens"]) for sample in samples],
             new_tokens=[len(sample["tokens"]) for sample in samples],
@@ -87,6 +90,7 @@ def read_steps(workdir: Path, marks: list[tuple[float, int]]) -> list[Step]:
             update_seconds=metrics["perf/update_seconds"],
             ended_at=ended_at,
             peak_bytes=peak,
+            answers_digest=hashlib.sha256(answers.encode()).hexdigest(),
         )
         steps.append(step)
         updates = metrics["train/updates"]
@@ -102,7 +106,8 @@ def run(job: Job) -> Report:
         jaxrl.train(make_config(job, rows), workdir)
         watcher.close()
         device = json.loads((workdir / "config.json").read_text())["layout"]["device_kind"]
-        return Report(read_steps(workdir, watcher.marks), versions("jaxrl", "jax"), device)
+        source = {"from": str(Path(jaxrl.__file__).resolve().parents[1])}
+        return Report(read_steps(workdir, watcher.marks), versions("jaxrl", "jax") | source, device)
 
 
 if __name__ == "__main__":

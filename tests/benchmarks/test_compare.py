@@ -1,13 +1,15 @@
 """The command, with a stand-in for the drivers' processes."""
 
 import json
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from benchmarks import compare
 from benchmarks.job import Step
-from benchmarks.launch import Outcome
+from benchmarks.launch import Outcome, environment
 from benchmarks.peaks import Peaks
 
 CONFIG = {
@@ -18,22 +20,29 @@ CONFIG = {
     "num_key_value_heads": 1,
     "vocab_size": 100,
 }
-SECONDS = {"jaxrl": 10, "trl": 40, "tunix": 30}
+SECONDS = {"jaxrl": 10, "trl": 40, "tunix": 30, "baseline": 15, "llama": 20}
 
 
 class Command:
     def __init__(self, folder):
         self.folder, self.launched, self.caches, self.failing = folder, [], [], set()
+        self.answers = lambda job: "the same"
+        self.inspect = lambda job, env: None
 
     def launch(self, python, module, job, log, env, limit):
-        tool = module.rpartition(".")[2].removesuffix("_grpo")
+        tool = module.rpartition(".")[2].partition("_")[0]
+        tool = "baseline" if "PYTHONPATH" in env else tool
+        self.inspect(job, env)
         self.launched.append((tool, job.steps))
         self.caches.append(env["XDG_CACHE_HOME"])
         if tool in self.failing:
             return Outcome(0, 1, 1, 0, "out of memory")
         count, trains, s = job.workload.samples_per_step, job.workload.trains, SECONDS[tool]
         work = [9] * count, [20] * count, [trains] * count, trains
-        steps = [Step(*work, s / 2, s / 2, 100 + s * i, 2**30) for i in range(job.steps)]
+        s *= 1.2 if job.workload.max_new_tokens == 16384 else 1
+        peak = 2**31 if tool == "baseline" else 2**30
+        answers = self.answers(job)
+        steps = [Step(*work, s / 2, s / 2, 100 + s * i, peak, answers) for i in range(job.steps)]
         return Outcome(0, 1, 1, 2**31, None, steps, {tool: "1"})
 
     def __call__(self, arguments):
@@ -70,10 +79,66 @@ def test_ratios_are_to_the_better_peer_and_print_again(command, capsys):
     assert command("") == 0
     tables = capsys.readouterr().out
     assert "| jaxrl | 10.0 (10.0 to 10.0) | 5.0 (5.0 to 5.0) |" in tables
-    assert tables.count("| Better peer / jaxrl | 3.00 (tunix) |") == 3
-    assert tables.count("| jaxrl / floor |") == 3
+    assert tables.count("| Better peer / jaxrl | 3.00 (tunix) |") == 5
+    assert tables.count("| jaxrl / floor |") == 7
     assert command("--print") == 0
     assert (capsys.readouterr().out, command.launched) == (tables, [])
+
+
+def test_the_warm_run_can_be_left_out(command):
+    command("--workloads short --repeats 1 --tools jaxrl --no_warm")
+    assert command.launched == [("jaxrl", 4)]
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for package in ("jaxrl", "benchmarks"):
+        (tmp_path / "old" / package).mkdir(parents=True)
+        (tmp_path / "old" / package / "__init__.py").write_text("OLD = True")
+    return tmp_path / "old"
+
+
+def test_a_baseline_alternates_with_jaxrl_and_has_its_own_ratios(command, checkout, capsys):
+    assert command(f"--baseline {checkout} --workloads long-prompt --repeats 2 tunix=0") == 0
+    order = " ".join(tool for tool, _ in command.launched)
+    assert order == "jaxrl baseline trl baseline trl jaxrl"
+    tables = capsys.readouterr().out
+    assert "| baseline / jaxrl | 1.50 | 1.50 | 1.50 | 1.00 | 2.00 |" in tables
+    assert "| Better peer / jaxrl | 4.00 (trl) |" in tables
+
+
+def test_a_baseline_is_the_other_checkouts_jaxrl_under_this_ones_driver(command, checkout):
+    code = "import jaxrl, benchmarks; print(hasattr(jaxrl, 'OLD'), hasattr(benchmarks, 'OLD'))"
+    python = [sys.executable, "-P", "-c", code]
+    seen = []
+    command.inspect = lambda _, env: seen.append(
+        subprocess.check_output(python, env=environment(env), text=True)
+    )
+    command(f"--baseline {checkout} --tools baseline --workloads short --repeats 1")
+    assert seen == ["True False\n"]
+
+
+def test_llama_cpp_runs_only_short_sampling_and_only_its_time_is_compared(command, capsys):
+    assert command(f"--llama {sys.executable} --tools jaxrl llama --repeats 1") == 0
+    assert command.launched.count(("llama", 4)) == 1
+    assert "| llama / jaxrl | 2.00 | 2.00 |  |  |" in capsys.readouterr().out
+
+
+def test_the_cap_check_gives_ratios_on_a_model_with_a_longer_context(command, capsys):
+    configs = []
+    command.inspect = lambda job, _: configs.append(Path(job.model, "config.json").read_text())
+    assert command("--workloads cap-256 cap-16384 --repeats 1") == 0
+    assert command.launched == [("jaxrl", 4)] * 2
+    assert [json.loads(config)["max_position_embeddings"] for config in configs] == [32768] * 2
+    assert json.loads((command.folder / "config.json").read_text()) == CONFIG
+    ratios = "| cap-16384 / cap-256 | 1.20 | 1.20 | 1.20 | 1.00 | 1.00 | yes |"
+    assert ratios in capsys.readouterr().out
+
+
+def test_the_cap_check_fails_if_the_answers_differ(command, capsys):
+    command.answers = lambda job: str(job.workload.max_new_tokens)
+    assert command("--workloads cap-256 cap-16384 --repeats 1") == 1
+    assert "cap-16384: run 1, step 1: not cap-256's answers" in capsys.readouterr().out
 
 
 def test_a_failure_is_shown_and_a_resume_runs_only_what_is_missing(command, capsys):
@@ -95,6 +160,8 @@ def test_a_failure_is_shown_and_a_resume_runs_only_what_is_missing(command, caps
         ("--steps 9", "72 are needed"),
         ("--steps shrot=2", "neither a tool nor a workload"),
         ("--trl=missing", "--trl must name a Python"),
+        ("--llama=missing", "--llama must name"),
+        ("--baseline=missing", "--baseline must name a checkout"),
         ("--print", "holds no runs"),
     ],
 )
