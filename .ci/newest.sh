@@ -21,7 +21,7 @@ cd "$scratch"
 unset PYTHONPATH
 
 "$python" -m venv venv
-venv/bin/pip install --quiet --disable-pip-version-check --no-compile "$checkout"
+venv/bin/pip install --quiet --disable-pip-version-check --no-compile "$checkout" pytest
 venv/bin/pip list --disable-pip-version-check --format=freeze | grep -E '^(jax|jaxlib|flax)=='
 
 export JAX_PLATFORMS=cpu
@@ -29,3 +29,7 @@ export TPU_SKIP_MDS_QUERY=1
 export JAX_ENABLE_COMPILATION_CACHE=false
 venv/bin/jaxrl train --config="$checkout/configs/quickstart.py" --config.run.max_steps=1 --workdir=run
 grep -q '"train/updates": 1,' run/summary.json
+
+# The jax of the lock file cannot interpret the kernel for Hopper GPUs.
+cp "$checkout/tests/kernels/test_paged.py" .
+venv/bin/pytest -q test_paged.py -k hopper

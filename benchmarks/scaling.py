@@ -71,7 +71,7 @@ def cells(run: Measured, samples: int) -> dict[str, str]:
         "Step, s": f"{seconds:.2f}",
         "Step, µs a sample": f"{1e6 * seconds / samples:.0f}",
         "Host, µs a sample": f"{1e6 * host / samples:.0f}",
-        "Slots, cached prompts": f"{sampler['slots']}, {sampler['prompts']}",
+        "Slots": f"{sampler['slots']}",
         "Micro-batch": f"{batch['rows_per_shard']} x {batch['row_tokens']}",
         "Resident, MiB": str(max(run.resident_bytes) >> 20),
     }

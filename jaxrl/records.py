@@ -182,15 +182,32 @@ class Group:
 
 
 @dataclass
+class SamplerCounts:
+    """What the sampler did with one version of the weights, over all its replicas."""
+
+    decoded_tokens: int = 0
+    decode_steps: int = 0
+    """Those that ran one after another."""
+    prefill_tokens: int = 0
+    """The positions that `extend` computed."""
+    recomputed_tokens: int = 0
+    """Those of them that had been computed before."""
+    preempted_tokens: int = 0
+    """Those of them that a preemption had cost."""
+    preemptions: int = 0
+    held_tokens: int = 0
+    """The room in the pages that sequences hold, summed over the dispatches."""
+    live_tokens: int = 0
+    """The distinct tokens in those pages, summed likewise."""
+
+
+@dataclass
 class Work:
     """What a collection did, for the `perf/` metrics."""
 
     new_tokens: int = 0
     """Sampled, or for supervised training read."""
-    decoded_tokens: int = 0
-    prefilled_tokens: int = 0
-    """Of new prompts; rebuilding a cache is no useful work."""
-    decode_steps: int = 0
+    sampler: SamplerCounts = field(default_factory=SamplerCounts)
 
 
 def failures(groups: Iterable[Group]) -> list[str]:

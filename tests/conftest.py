@@ -23,11 +23,12 @@ import jax
 import pytest
 
 from jaxrl.models.model import Model
+from jaxrl.plan.topology import has_gpu_compiler
 from tests import gcs_stand_in, helpers
 
 # The classes that hold jitted programs, each by the name under which a run looks it up.
 PROGRAM_CONSTRUCTORS = (
-    "jaxrl.run.layout.Programs",
+    "jaxrl.run.layout.ModelRunner",
     "jaxrl.run.layout.Gradients",
     "jaxrl.run.run.Optimizer",
 )
@@ -105,6 +106,17 @@ def own_programs(_built_programs):
 def train(tmp_path):
     """Train the tiny model in this process; see `helpers.train`."""
     return lambda name="run", **options: helpers.train(tmp_path / name, **options)
+
+
+@pytest.fixture
+def gpu_compiler(monkeypatch):
+    """For a test that compiles for H100s, as a user with no memory setting would."""
+    if not has_gpu_compiler():
+        give_up = pytest.fail if os.environ.get("JAXRL_TEST_NEEDS_GPU_COMPILER") else pytest.skip
+        give_up("needs the GPU compiler: make gpu-compiler")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.delenv("XLA_CLIENT_MEM_FRACTION", raising=False)
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,7 @@ from jaxrl.config.presets import resolve
 from jaxrl.parallel.mesh import training_mesh
 from jaxrl.records import Draw, Group, Prompt, Response, Score
 from jaxrl.run.setup import Setup
+from jaxrl.sampler.sequence import Request
 
 ROOT = Path(__file__).parents[1]
 REWARDS = str(ROOT / "tests" / "rewards_for_tests.py")
@@ -84,6 +85,21 @@ def train(workdir, devices=1, **changes):
     with only_devices(devices):
         jaxrl.train(parse({}, settings(**changes)), workdir)
     return Folder(workdir)
+
+
+def sample(setup, prompts, group_size, weights=None, sampler=None):
+    """The responses of a group for each prompt, in index order, by the `rollout` settings."""
+    sampler = sampler or setup.sampler(
+        setup.demand(len(prompts), group_size, max(map(len, prompts)))
+    )
+    requests = [
+        Request(sample_index=index, prompt=prompt, params=setup.rollout_params, group=group)
+        for group, prompt in enumerate(prompts)
+        for index in range(group * group_size, (group + 1) * group_size)
+    ]
+    sampler.set_params(weights or setup.starting_weights(), 0)
+    responses = [output.as_response() for new in sampler.generate(requests) for output in new]
+    return sorted(responses, key=lambda response: response.sample_index)
 
 
 def flags(**changes):

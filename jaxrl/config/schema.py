@@ -138,7 +138,13 @@ class RolloutConfig:
     )
     slots_per_replica: int | None = setting(
         None,
-        "Samples that one copy of the sampler decodes at once. Automatic by default.",
+        "The most samples that one copy of the sampler decodes at once. Automatic by default.",
+        at_least=1,
+    )
+    cache_tokens_per_replica: int | None = setting(
+        None,
+        "The size of that copy's KV cache. By default what an accelerator's memory allows; on a "
+        "CPU up to 2 GiB, of which only the part in use is taken.",
         at_least=1,
     )
     prompts_in_flight: int | None = setting(

@@ -29,6 +29,39 @@ def soft_cap(scores: Array, cap: float | None) -> Array:
     return cap * jnp.tanh(scores / cap) if cap else scores
 
 
+class SoftmaxState(NamedTuple):
+    """A softmax attention that takes its keys a block at a time, not yet divided by its total."""
+
+    output: Float[Array, "*rows dim"]
+    peak: Float[Array, "*rows 1"]
+    total: Float[Array, "*rows 1"]
+
+    @staticmethod
+    def empty(shape: tuple[int, ...]) -> "SoftmaxState":
+        column = jnp.zeros((*shape[:-1], 1), jnp.float32)
+        return SoftmaxState(
+            output=jnp.zeros(shape, jnp.float32), peak=column + MASKED, total=column + 1
+        )
+
+    def add(
+        self, scores: Float[Array, "*rows keys"], values: Float[Array, "*batch keys dim"]
+    ) -> "SoftmaxState":
+        peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - peak)
+        decay = jnp.exp(self.peak - peak)
+        output = jnp.einsum(
+            "...qk,...kd->...qd",
+            weights.astype(values.dtype),
+            values,
+            preferred_element_type=jnp.float32,
+        )
+        return SoftmaxState(
+            output=decay * self.output + output,
+            peak=peak,
+            total=decay * self.total + weights.sum(-1, keepdims=True),
+        )
+
+
 class Spans(NamedTuple):
     """For each token of a row, where its segment lies, and the prompt that goes before it."""
 

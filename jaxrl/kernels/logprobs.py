@@ -25,13 +25,17 @@ class Distribution:
     def logprobs(
         self, hidden: Float[Array, "*batch embed"], head: Float[Array, "vocab embed"]
     ) -> Float[Array, "*batch vocab"]:
-        return self.normalise(project(hidden, head, jnp.float32))
+        logits = project(hidden, head, jnp.float32)
+        return jax.nn.log_softmax(self.scale(logits, self.temperature or 1.0))
 
-    def normalise(self, logits: Float[Array, "*batch vocab"]) -> Float[Array, "*batch vocab"]:
-        logits = soft_cap(logits, self.soft_cap) / (self.temperature or 1.0)
+    def scale(
+        self, logits: Float[Array, "*batch vocab"], temperature: float | Array
+    ) -> Float[Array, "*batch vocab"]:
+        """The logits whose softmax is the distribution. In the sampler the temperature is data."""
+        logits = soft_cap(logits, self.soft_cap) / temperature
         if self.vocabulary < logits.shape[-1]:
             logits = jnp.where(jnp.arange(logits.shape[-1]) < self.vocabulary, logits, MASKED)
-        return jax.nn.log_softmax(logits)
+        return logits
 
 
 def entropy(logprobs: Float[Array, "*batch vocab"]) -> Float[Array, "*batch"]:

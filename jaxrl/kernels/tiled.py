@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.attention import MASKED, Sight, Tree, soft_cap, tree_attention
-from jaxrl.kernels.decode_attention import Partial
+from jaxrl.kernels.attention import MASKED, Sight, SoftmaxState, Tree, soft_cap, tree_attention
 
 _TILE = 64
 _FEWEST_TOKENS = 384
@@ -113,14 +112,10 @@ def _forward(sight: Sight, at: _Map, q: Tiles, k: Tiles, v: Tiles) -> tuple[Tile
     def one_tile(inputs: tuple[_Map, Array]) -> tuple[Array, Array]:
         here, queries = inputs
 
-        def step(j: Array, visible: Array, so_far: Partial) -> Partial:
-            scores = _scores(sight, queries, _get(k, j), visible)
-            peak = scores.max(-1, keepdims=True)
-            weights = jnp.exp(scores - peak)
-            output = _product("hqk,hkd->hqd", weights, _get(v, j))
-            return so_far.merge(Partial(output, peak, weights.sum(-1, keepdims=True)))
+        def step(j: Array, visible: Array, so_far: SoftmaxState) -> SoftmaxState:
+            return so_far.add(_scores(sight, queries, _get(k, j), visible), _get(v, j))
 
-        output, peak, total = _over_seen(sight, at, here, step, Partial.empty(queries.shape))
+        output, peak, total = _over_seen(sight, at, here, step, SoftmaxState.empty(queries.shape))
         return (output / total).astype(q.dtype), peak + jnp.log(total)
 
     output, log_total = jax.lax.map(one_tile, (at, q))

@@ -89,7 +89,7 @@ class Gradients:
             return place(x, ("batch", *[None] * (x.ndim - 1)))
 
         decoder = self.model.bind(weights)
-        hidden, _ = decoder(
+        hidden = decoder(
             batch.tokens,
             batch.positions,
             attend,

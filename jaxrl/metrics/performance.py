@@ -48,15 +48,20 @@ def performance_metrics(
     sample_seconds: float,
     update_seconds: float,
 ) -> dict[str, float]:
-    read = work.prefilled_tokens + work.decoded_tokens
-    flops = model.forward_flops(read, work.decoded_tokens) + update_flops
+    counts = work.sampler
+    useful_tokens = counts.prefill_tokens - counts.recomputed_tokens + counts.decoded_tokens
+    flops = model.forward_flops(useful_tokens, counts.decoded_tokens) + update_flops
     seconds = sample_seconds + update_seconds
     return {
         "perf/step_seconds": seconds,
         "perf/sample_seconds": sample_seconds,
         "perf/update_seconds": update_seconds,
         "perf/tokens_per_second": work.new_tokens / seconds,
-        "perf/decode_steps": work.decode_steps,
+        "perf/decode_steps": counts.decode_steps,
+        "perf/decode_batch": counts.decoded_tokens / max(1, counts.decode_steps),
+        "perf/cache_use": counts.live_tokens / max(1, counts.held_tokens),
+        "perf/prefill_tokens": counts.prefill_tokens,
+        "perf/preemptions": counts.preemptions,
         "perf/mfu": flops / seconds / peak_flops,
     }
 

@@ -18,12 +18,11 @@ from rich.text import Text
 from jaxrl import records
 
 _PROGRAMS = {
-    "prefill": "the prefill",
+    "extend": "the prefill",
     "decode": "the decoding loop",
     "accumulate": "the gradient",
     "apply_update": "the optimizer",
     "forward_only": "a forward pass",
-    "rebuild": "the rebuilding of caches",
 }
 _LINE_SECONDS = 1.0
 _FAILURES = 3

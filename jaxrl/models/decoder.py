@@ -1,8 +1,8 @@
-"""The one decoder. Prefill, decoding and training differ only in the attention they pass in."""
+"""The one decoder. Sampling and training differ only in the attention they pass in."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,14 @@ from jaxrl.models.rope import RopeScaling
 
 Attend = Callable[[Array, Array, Array, Any, Sight], tuple[Array, Any]]
 """(queries, keys, values, this layer's cache, its sight) to (output, the new cache)."""
+
+
+class LayerCaches(Protocol):
+    """Gives each layer its cache, and takes the new one back. Layers may share an array."""
+
+    def __getitem__(self, layer: int) -> Any: ...
+
+    def __setitem__(self, layer: int, cache: Any) -> None: ...
 
 
 class Decoder(nnx.Module):
@@ -38,14 +46,14 @@ class Decoder(nnx.Module):
         tokens: Int[Array, "*batch"],
         positions: Int[Array, "*batch"],
         attend: Attend,
-        caches: Sequence[Any] | None = None,
+        caches: LayerCaches | None = None,
         *,
         dtype: DTypeLike,
         remat: bool = False,
         scan: bool = False,
         constrain: Constrain = lambda x, axes: x,
-    ) -> tuple[Float[Array, "*batch embed"], list[Any]]:
-        """The last hidden states, and each layer's new cache.
+    ) -> Float[Array, "*batch embed"]:
+        """The last hidden states. Each layer's entry of `caches` is replaced by its new cache.
 
         With `scan`, which takes no caches, only one layer is compiled. But a scan copies each
         layer's weights, which is too slow for decoding and on CPU.
@@ -71,12 +79,12 @@ class Decoder(nnx.Module):
             def step(x: Array, inputs: tuple[Layer, Array]) -> Any:
                 return run_layer(tuple(mixes), inputs[0], x, None, inputs[1])
 
-            return self.norm(jax.lax.scan(step, x, (stacked, jnp.array(sliding, int)))[0]), []
-        new_caches = []
+            return self.norm(jax.lax.scan(step, x, (stacked, jnp.array(sliding, int)))[0])
         for index, layer in enumerate(self.layers):
             x, cache = run_layer((sliding[index],), layer, x, caches and caches[index], 0)
-            new_caches.append(cache)
-        return self.norm(x), new_caches
+            if caches:
+                caches[index] = cache
+        return self.norm(x)
 
 
 def _mix(a: Architecture, sliding: bool, positions: Array, attend: Attend) -> Mix:

@@ -140,5 +140,11 @@ def device_bytes(mesh: Mesh) -> int:
     return int(limit) >> 30 << 30
 
 
+def bytes_per_device(tree: Any) -> int:
+    """What the abstract arrays in a tree take on each device."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.ShapeDtypeStruct))
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+
+
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple

@@ -5,17 +5,15 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
-
 from jaxrl.learning.sizes import new_tokens
 from jaxrl.models.model import Model
 from jaxrl.parallel.chips import CHIPS
-from jaxrl.parallel.mesh import batch_shards, device_bytes
+from jaxrl.parallel.mesh import batch_shards, device_bytes, platform
 from jaxrl.plan.collectives import Collective, find_collectives
 from jaxrl.plan.programs import Compiled, RunPrograms
+from jaxrl.plan.traffic import open_loops, step_bytes
 from jaxrl.plan.workload import Workload
 from jaxrl.run.layout import Layout
-from jaxrl.sampling.sizes import SamplerSizes
 
 _GIB = 2**30
 
@@ -53,7 +51,9 @@ class PodPlan:
     def describe(self) -> dict[str, Any]:
         sampler = self.programs.sampler
         result = {
-            "layout": str(self.layout),
+            "layout": self.layout.describe(sampler),
+            "cache_tokens_per_replica": sampler and sampler.sizes.cache_tokens,
+            "decode": self.describe_decode(),
             "sampler": sampler and dataclasses.asdict(sampler.sizes),
             "micro_batch": dataclasses.asdict(self.programs.gradients.sizes),
             "memory_bytes": self._memory(),
@@ -64,6 +64,27 @@ class PodPlan:
         if result["fits"]:
             result |= {"collectives": self._collectives(), "roofline_estimate": self._roofline()}
         return result
+
+    def describe_decode(self) -> dict[str, int] | None:
+        """The step to expect and, where the compiled program shows them, the bytes it moves."""
+        sampler = self.programs.sampler
+        if sampler is None:
+            return None
+        step = self.programs.decode_step
+        described = {
+            "batch": step.batch * sampler.replicas,
+            "context_tokens": step.context_tokens,
+            "bytes_needed": step.needed_bytes,
+        }
+        compiled = self.compiled["sampling"].get("decode")
+        on_gpu = platform(self.layout.mesh) == "gpu"
+        # The reference kernel is compiled for each length of the list of pages, as it is needed.
+        if on_gpu and compiled and compiled.text and sampler.sizes.skips_padding:
+            array = sampler.runner.abstract_state.cache[0]
+            beside_pages = step_bytes(compiled.text, [array.sharding.shard_shape(array.shape)])
+            described["bytes_moved"] = beside_pages + step.page_bytes
+            described["host_driven_loops"] = open_loops(compiled.text)
+        return described
 
     def advice(self) -> str:
         """For a run that does not fit."""
@@ -83,7 +104,7 @@ class PodPlan:
                     changes["set algorithm.kl_weight to 0, which drops the reference"] = None
             if "kv_cache" in parts:
                 changes["raise mesh.sampler_tensor"] = None
-                changes["lower rollout.slots_per_replica or rollout.max_new_tokens"] = None
+                changes["lower rollout.cache_tokens_per_replica or rollout.max_new_tokens"] = None
             elif state < hbm:
                 if not config.model.remat:
                     changes["set model.remat"] = None
@@ -117,8 +138,10 @@ class PodPlan:
         ]
         sampling = {label: c.text for label, c in self.compiled.get("sampling", {}).items()}
         cast, decode = (find_collectives(sampling.get(x, ""), 1) for x in ("cast", "decode"))
+        steps = self.programs.sampler.sizes.dispatch_steps if self.programs.sampler else 1
+        per_token = (x._replace(times=max(1, x.times // steps)) for x in decode if x.in_loop)
         return {
-            "per_decoded_token": _totals(found for found in decode if found.in_loop),
+            "per_decoded_token": _totals(per_token),
             "per_rollout": _totals(cast),
             "per_update": _totals(per_update),
             "micro_batches_per_update": micro_batches,
@@ -132,11 +155,14 @@ class PodPlan:
         new = groups * config.rollout.samples_per_prompt * new_tokens(config)
         token = sample = 0.0
         if sampler := self.programs.sampler:
-            sizes, replicas = sampler.sizes, layout.sampling_mesh.shape["replica"]
-            token, waves = self._token_seconds(sizes), groups * sizes.seats / replicas / sizes.slots
-            # Carried-over samples fill the slots that a step's own would leave.
-            waves = waves if layout.in_rounds else math.ceil(waves)
-            sample = model.forward_flops(prompts, 0) / peak + waves * sizes.max_new_tokens * token
+            step = self.programs.decode_step
+            replica_peak = peak / sampler.replicas
+            token = max(
+                step.needed_bytes / self._chip.hbm_bytes_per_second,
+                model.forward_flops(step.batch, step.batch) / replica_peak,
+            )
+            decode_steps = new / (step.batch * sampler.replicas)
+            sample = model.forward_flops(prompts, 0) / peak + decode_steps * token
 
         counts, optimizer = (prompts + new, new or prompts), config.optimizer
         passes: float = (model.passes_per_gradient + config.model.remat) * optimizer.passes_per_step
@@ -151,16 +177,6 @@ class PodPlan:
             "update_seconds": update,
             "step_seconds": sample + update,
         }
-
-    def _token_seconds(self, sizes: SamplerSizes) -> float:
-        layout, chip, model = self.layout, self._chip, self.layout.model
-        a, tensor = model.architecture, layout.sampling_mesh.shape["tensor"]
-        width, prompt = jnp.dtype(layout.dtype).itemsize, float(self._workload.lengths.mean())
-        token_bytes = 2 * a.num_hidden_layers * a.split_kv_heads(tensor) * a.head_dim * width
-        cached = sizes.slots * (sizes.max_new_tokens / 2 + prompt / sizes.seats)
-        read = (model.forward_flops(1, 1) / 2 * width + cached * token_bytes) / tensor
-        multiply = model.forward_flops(sizes.slots, sizes.slots) / tensor / chip.flops
-        return max(read / chip.hbm_bytes_per_second, multiply)
 
 
 def _totals(collectives: Iterable[Collective]) -> Mapping[str, Mapping[str, int]]:

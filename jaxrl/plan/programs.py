@@ -1,6 +1,5 @@
 """Compile the programs that a run dispatches, from the shapes of their inputs."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -13,18 +12,12 @@ from jaxrl.learning.gradients import Gradients
 from jaxrl.learning.loss import Others
 from jaxrl.learning.optimizer import Optimizer
 from jaxrl.learning.packing import micro_batches
-from jaxrl.parallel.mesh import batch_sharding, batch_shards
+from jaxrl.parallel.mesh import batch_sharding, batch_shards, bytes_per_device
+from jaxrl.plan.decoding import expected_step
 from jaxrl.plan.workload import Workload
 from jaxrl.run.layout import Layout
-from jaxrl.run.teacher import teacher_config, teacher_programs
-from jaxrl.sampling.rows import prefill_rows, rebuild_rows
-from jaxrl.sampling.sampler import Sampler
-from jaxrl.sampling.scheduler import Cached, Resumed, Scheduler
-
-
-def bytes_per_device(tree: Any) -> int:
-    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.ShapeDtypeStruct))
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+from jaxrl.run.teacher import frozen_weights, teacher_config, teacher_programs
+from jaxrl.sampler.sampler import Sampler
 
 
 @dataclass(frozen=True)
@@ -80,46 +73,36 @@ class RunPrograms:
         self.gradients = layout.gradients(workload.lengths)
         self._optimizer = Optimizer(config.optimizer, layout.model, layout.mesh)
         self._teacher = _teacher(layout, workload, self.gradients)
-        self._always = {
-            "weights": bytes_per_device(self._weights),
-            "optimizer": bytes_per_device(self._optimizer.abstract_state),
-            "reference": bytes_per_device(self._trained) if config.algorithm.kl_weight else 0,
-            **({"teacher": bytes_per_device(self._teacher[1])} if self._teacher else {}),
-        }
+        teacher_weights = self._teacher[1] if self._teacher else None
+        self._always = layout.held_in_training(self._optimizer.abstract_state, teacher_weights)
         self.phases, self.sampler, held_out = {}, None, workload.eval_lengths
         if not config.algorithm.supervised:
-            self.sampler = layout.training_sampler(workload.lengths)
-            self.phases["sampling"] = self._sampling(self.sampler, layout.in_rounds)
+            demand = layout.training_demand(workload.lengths, held_out)
+            self.sampler = layout.sampler(demand, sum(self._always.values()), must_fit=False)
+            self.decode_step = expected_step(layout, self.sampler, workload)
+            self.phases["sampling"] = self._sampling(self.sampler, self.decode_step.width)
         self.phases["update"] = self._update()
-        if held_out and self.sampler:
-            self.phases["evaluation"] = self._sampling(
-                layout.eval_sampler(held_out), bool(config.rollout.agent)
-            )
-        elif held_out:
+        if held_out and not self.sampler:
             programs = layout.gradients(np.concatenate(held_out))
             loss = _program(programs.logprobs, self._weights, _batch(programs))
             self.phases["evaluation"] = Phase(self._always, {"loss": loss})
 
-    def _sampling(self, sampler: Sampler, in_rounds: bool) -> Phase:
-        programs, mesh = sampler.programs, self._layout.sampling_mesh
-        shape = mesh.shape["replica"], sampler.sizes.prefill_tokens
-        (row,) = _abstract(mesh, prefill_rows([Cached(0, 0, [0])], *shape))
-        resumed, width = Resumed(0, 0, 0, [0], np.zeros(1)), sampler.sizes.rebuild_tokens
-        (known,) = _abstract(mesh, rebuild_rows([resumed], shape[0], width))
-        slots = _abstract(mesh, Scheduler(sampler.sizes, shape[0]).slots())
-        moved = {name: self._weights[name] for name in programs.moved}
-        cast = programs.cast_weights.eval_shape(moved)
-        weights = self._weights | cast
-        prompts, own = programs.empty_caches.eval_shape()
-        held = {"sampler_weights": cast, "kv_cache": (prompts, own)}
-        named = {
-            "prefill": _program(programs.prefill, weights, prompts, row),
-            "decode": _program(programs.decode, weights, sampler.key, prompts, own, slots),
+    def _sampling(self, sampler: Sampler, expected_width: int) -> Phase:
+        """Of the buckets of each program, the widest takes the most memory."""
+        runner = sampler.runner
+        held = {"sampler_weights": runner.copied_weights, "kv_cache": runner.abstract_state.cache}
+        programs = sampler.programs()
+        chosen = {
+            "extend": programs[f"extend_{sampler.sizes.extend_widths[-1]}"],
+            "copy_pages": programs["copy_pages"],
+            "decode": programs[f"decode_{expected_width}"],
         }
-        if in_rounds:
-            named["rebuild"] = _program(programs.rebuild, weights, prompts, own, known)
-        if moved:  # the cast ends before the caches exist, and so has their room
-            named["cast"] = _program(programs.cast_weights, moved, also=held)
+        if expected_width < sampler.sizes.slots:
+            chosen["widest decode"] = programs[f"decode_{sampler.sizes.slots}"]
+        named = {name: _program(function, *inputs) for name, (function, inputs) in chosen.items()}
+        if "cast" in programs:  # The cast ends before the cache exists, and so has its room.
+            function, inputs = programs["cast"]
+            named["cast"] = _program(function, *inputs, also=held)
         return Phase(self._always | {n: bytes_per_device(tree) for n, tree in held.items()}, named)
 
     def _update(self) -> Phase:
@@ -149,8 +132,7 @@ def _teacher(layout: Layout, workload: Workload, like: Gradients) -> tuple[Gradi
         return None
     config, devices = teacher_config(layout.config), layout.devices
     teacher = Layout(config, workload.teacher, workload.vocabulary, devices)
-    weights = {n: w.update(dtype=teacher.dtype) for n, w in teacher.abstract_weights.items()}
-    return teacher_programs(teacher, like, workload.lengths), weights
+    return teacher_programs(teacher, like, workload.lengths), frozen_weights(teacher)
 
 
 def _batch(programs: Gradients) -> Any:

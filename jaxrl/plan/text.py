@@ -26,10 +26,10 @@ def render(plan: Mapping[str, Any]) -> str:
 def _pod(plan: Mapping[str, Any]) -> Iterator[str]:
     sampler, batch, memory = plan["sampler"], plan["micro_batch"], plan["memory_bytes"]
     yield f"\n{plan['layout']}"
-    slots = f"{sampler['slots']} slots per replica; " if sampler else ""
+    if sampler:
+        yield from _sampler(sampler, plan["decode"])
     yield (
-        f"{slots}a micro-batch has {batch['rows_per_shard']} x "
-        f"{batch['row_tokens']} tokens per shard\n"
+        f"a micro-batch has {batch['rows_per_shard']} x {batch['row_tokens']} tokens per shard\n"
     )
     yield _row("GiB per device", list(memory))
     parts = {part: None for phase in memory.values() for part in phase if part != "total"}
@@ -58,6 +58,22 @@ def _pod(plan: Mapping[str, Any]) -> Iterator[str]:
         f"{estimate['step_seconds']:.1f} s ({estimate['sample_seconds']:.1f} sampling, "
         f"{estimate['update_seconds']:.1f} update)"
     )
+
+
+def _sampler(sizes: Mapping[str, Any], decode: Mapping[str, int]) -> Iterator[str]:
+    yield (
+        f"a replica's cache holds {sizes['cache_tokens']:,} tokens in pages of "
+        f"{sizes['page_tokens']}, for up to {sizes['slots']:,} sequences"
+    )
+    yield (
+        f"with responses halfway to their limit, at {decode['context_tokens']:,} tokens, "
+        f"all replicas decode {decode['batch']:,} sequences at once"
+    )
+    if "bytes_moved" in decode:
+        yield (
+            f"such a decode step moves {decode['bytes_moved'] / 1e9:.1f} GB on a device, "
+            f"and needs {decode['bytes_needed'] / 1e9:.1f}"
+        )
 
 
 def _row(label: str, values: list[Any]) -> str:

@@ -4,7 +4,6 @@ A round samples once every live episode has asked, ended or run out of time, and
 of the sample indices. So no result depends on which agent was quicker.
 """
 
-import functools
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,13 +14,12 @@ import numpy as np
 from jaxrl.agents.dialogue import ChatFormat, Dialogue
 from jaxrl.agents.running import Agent, Running
 from jaxrl.config.schema import RolloutConfig
-from jaxrl.models.model import Weights
 from jaxrl.parallel.gather import gather_by_index
 from jaxrl.parallel.processes import anywhere
-from jaxrl.records import Draw, Group, Response, Work
+from jaxrl.records import Draw, Group, Response, Turn, Work, shared_length
 from jaxrl.rollout.conversation import Conversation, Move, allowed_tokens
-from jaxrl.sampling.sampler import Decoding, Sampler
-from jaxrl.sampling.turns import turn_request
+from jaxrl.sampler.sampler import Sampler
+from jaxrl.sampler.sequence import Request, SamplingParams
 
 Episodes = dict[int, Response]
 _POLL_SECONDS, _PAUSE_SECONDS = 0.02, 0.5
@@ -32,6 +30,8 @@ class EpisodeRoller:
     """Unfinished episodes live on in here from one collection to the next."""
 
     sampler: Sampler
+    params: SamplingParams
+    group_size: int
     chat: ChatFormat
     agent: Agent
     limits: RolloutConfig
@@ -40,18 +40,17 @@ class EpisodeRoller:
     _live: dict[int, Conversation | None] = field(default_factory=dict)
     """None for those of other hosts."""
 
-    def rounds(self, weights: Weights, version: int, tokens: int) -> "EpisodeRounds":
-        return EpisodeRounds(self, weights, version, tokens)
+    def rounds(self, tokens: int) -> "EpisodeRounds":
+        return EpisodeRounds(self, tokens)
 
-    def roll(self, weights: Weights, version: int, draws: Sequence[Draw]) -> list[Group]:
+    def roll(self, draws: Sequence[Draw]) -> list[Group]:
         """One finished group for each draw, in order.
 
         No more episodes run at once than have slots, or than training admits.
         """
-        sizes, replicas = self.sampler.sizes, self.sampler.programs.mesh.shape["replica"]
-        at_once = replicas * max(1, sizes.slots // sizes.seats)
-        at_once = min(at_once, self.limits.groups_at_once(sizes.seats))
-        rounds = self.rounds(weights, version, self.limits.max_new_tokens)
+        at_once = self.sampler.replicas * max(1, self.sampler.sizes.slots // self.group_size)
+        at_once = min(at_once, self.limits.groups_at_once(self.group_size))
+        rounds = self.rounds(self.limits.max_new_tokens)
         waiting = [Group(draw, ()) for draw in reversed(draws)]
         running: list[Group] = []
         done: dict[int, Group] = {}
@@ -66,7 +65,7 @@ class EpisodeRoller:
         """Start the agents that are not running: new ones, and after a resume the unfinished."""
         started = []
         for group in groups:
-            for index in group.draw.sample_indices(self.sampler.sizes.seats):
+            for index in group.draw.sample_indices(self.group_size):
                 if index not in self._live and not episodes[index].stop_reason:
                     self._live[index] = None
                     started.append(index)
@@ -102,41 +101,57 @@ class EpisodeRoller:
 
 
 class EpisodeRounds:
-    """The rounds of one collection. The caches are made for the first, and go with this object."""
+    """The rounds of one collection. The sampler must have its weights."""
 
-    def __init__(self, roller: EpisodeRoller, weights: Weights, version: int, tokens: int) -> None:
-        self._roller, self._tokens = roller, tokens
-        self._decoding = functools.cache(lambda: Decoding(roller.sampler, weights, version))
-        self.work = Work()
+    def __init__(self, roller: EpisodeRoller, tokens: int) -> None:
+        self._roller = roller
+        self._tokens = tokens
+
+    @property
+    def work(self) -> Work:
+        counts = self._roller.sampler.counts
+        return Work(new_tokens=counts.decoded_tokens, sampler=counts)
 
     def __call__(self, groups: Sequence[Group]) -> list[Group]:
         """Each open turn gains a round's tokens or ends, and then its agent has its say."""
-        roller, sizes, work = self._roller, self._roller.sampler.sizes, self.work
-        members = [group.draw.sample_indices(sizes.seats) for group in groups]
+        roller = self._roller
+        members = {g.draw.index: g.draw.sample_indices(roller.group_size) for g in groups}
         episodes = {r.sample_index: r for group in groups for r in group.responses}
-        episodes |= {i: _unstarted(i) for ids in members for i in ids if i not in episodes}
+        episodes |= {i: _unstarted(i) for ids in members.values() for i in ids if i not in episodes}
         episodes = roller.start(groups, episodes)
 
-        allowed, requests = functools.partial(allowed_tokens, roller.limits), []
-        for group, ids in zip(groups, members, strict=True):
-            if request := turn_request({i: episodes[i].turns for i in ids}, sizes, allowed):
-                requests.append(request)
-                work.prefilled_tokens += 0 if group.responses else len(request.tokens) - 1
-                work.prefilled_tokens += sum(
-                    max(0, call.start - call.unchanged) for call in request.calls.values()
-                )
-        gains: list[Response] = []
-        for new in self._decoding().round(requests, self._tokens):
-            gains += new
+        requests = [
+            self._request(index, group, turns)
+            for group, indices in members.items()
+            for index in indices
+            if (turns := episodes[index].turns) and not turns[-1].stop_reason
+        ]
+        answered = []
+        for outputs in roller.sampler.generate(requests):
+            for output in outputs:
+                index = output.sample_index
+                episodes[index] = self._grown(episodes[index], output.as_response())
+                if output.stop_reason:
+                    answered.append(index)
             roller.pause()
-        table = gather_by_index(gains, (i for request in requests for i in request.sample_indices))
-        work.decoded_tokens += sum(len(gain.tokens) for gain in table.values())
-        work.new_tokens, work.decode_steps = work.decoded_tokens, self._decoding().steps
+        episodes = roller.settle(episodes, sorted(answered))
+        return [Group(g.draw, tuple(episodes[i] for i in members[g.draw.index])) for g in groups]
 
-        episodes |= {index: self._grown(episodes[index], gain) for index, gain in table.items()}
-        episodes = roller.settle(episodes, [i for i, gain in table.items() if gain.stop_reason])
-        pairs = zip(groups, members, strict=True)
-        return [Group(group.draw, tuple(episodes[i] for i in ids)) for group, ids in pairs]
+    def _request(self, index: int, group: int, turns: Sequence[Turn]) -> Request:
+        *earlier, turn = turns
+        limit = allowed_tokens(self._roller.limits, turn)
+        history = earlier[-1].sequence[:-1] if earlier else []
+        return Request(
+            sample_index=index,
+            prompt=turn.prompt_tokens,
+            params=replace(self._roller.params, max_new_tokens=limit),
+            reply=turn.tokens,
+            budget=self._tokens,
+            group=group,
+            turn=len(earlier),
+            computed_before=shared_length(history, turn.prompt_tokens[:-1]),
+            keeps_pages=True,
+        )
 
     def _grown(self, episode: Response, gain: Response) -> Response:
         *earlier, turn = episode.turns

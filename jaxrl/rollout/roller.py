@@ -1,94 +1,114 @@
-"""Advance groups by a round. Each host samples and scores its share; then all have all."""
+"""Advance groups by a round. All hosts get all samples, and each scores its share."""
 
-import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxrl.models.model import Weights
 from jaxrl.parallel.gather import gather_by_index
 from jaxrl.parallel.processes import anywhere
 from jaxrl.records import NOT_YET_SCORED, Draw, Group, Response, Score, Work
 from jaxrl.rewards.pool import RewardPool
-from jaxrl.sampling.sampler import Decoding, Sampler
-from jaxrl.sampling.scheduler import Request
+from jaxrl.sampler.sampler import Sampler
+from jaxrl.sampler.sequence import Request, SamplingParams
 from jaxrl.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Roller:
     sampler: Sampler
+    params: SamplingParams
+    group_size: int
     tokenizer: Tokenizer
     rewards: RewardPool | None
     pause: Callable[[], None] = lambda: None
     """Called often, on all hosts together. It may raise to abandon the work."""
 
-    def rounds(self, weights: Weights, version: int, tokens: int) -> "Rounds":
-        return Rounds(self, weights, version, tokens)
+    def rounds(self, tokens: int) -> "Rounds":
+        return Rounds(self, tokens)
 
-    def roll(self, weights: Weights, version: int, draws: Sequence[Draw]) -> list[Group]:
+    def roll(self, draws: Sequence[Draw]) -> list[Group]:
         """One finished group for each draw, in order."""
-        rounds = self.rounds(weights, version, self.sampler.sizes.max_new_tokens)
-        return rounds([Group(draw, ()) for draw in draws])
+        return self.rounds(self.params.max_new_tokens)([Group(draw, ()) for draw in draws])
+
+
+class _Verdict(NamedTuple):
+    """What the host that scored a sample tells the others."""
+
+    sample_index: int
+    completion: str
+    score: Score
 
 
 class Rounds:
-    """The rounds of one collection. The caches are made for the first, and go with this object."""
+    """The rounds of one collection. The sampler must have its weights."""
 
-    def __init__(self, roller: Roller, weights: Weights, version: int, tokens: int) -> None:
-        self._roller, self._tokens = roller, tokens
-        self._decoding = functools.cache(lambda: Decoding(roller.sampler, weights, version))
-        self.work = Work()
+    def __init__(self, roller: Roller, tokens: int) -> None:
+        self._roller = roller
+        self._tokens = tokens
+
+    @property
+    def work(self) -> Work:
+        counts = self._roller.sampler.counts
+        return Work(new_tokens=counts.decoded_tokens, sampler=counts)
 
     def __call__(self, groups: Sequence[Group]) -> list[Group]:
         """Each sample gains a round's tokens or stops. Scoring overlaps with decoding."""
-        size = self._roller.sampler.sizes.seats
-        prompts = {i: g.draw.prompt for g in groups for i in g.draw.sample_indices(size)}
-        before = {r.sample_index: r for group in groups for r in group.responses}
-        wanted = {i for i in prompts if i not in before or not before[i].stop_reason}
+        roller = self._roller
+        draws = {i: g.draw for g in groups for i in g.draw.sample_indices(roller.group_size)}
+        responses = {r.sample_index: r for group in groups for r in group.responses}
         requests = [
-            Request(g.draw.prompt.tokens, ids, {i: before[i].tokens for i in ids if i in before})
-            for g in groups
-            if (ids := [i for i in g.draw.sample_indices(size) if i in wanted])
+            Request(
+                sample_index=index,
+                prompt=draw.prompt.tokens,
+                params=roller.params,
+                reply=responses[index].tokens.tolist() if index in responses else (),
+                budget=self._tokens,
+                group=draw.index,
+            )
+            for index, draw in draws.items()
+            if index not in responses or not responses[index].stop_reason
         ]
-        gains: list[Response] = []
+        finished: list[int] = []
+        completions: dict[int, str] = {}
         scoring: list[Future[dict[int, Score]]] = []
 
-        def take(new: Sequence[Response]) -> None:
+        def score(new: Sequence[Response]) -> None:
             samples = []
-            for gain in new:
-                if gain.stop_reason:
-                    whole = _joined(before.get(gain.sample_index), gain)
-                    text = self._roller.tokenizer.completion(whole.tokens.tolist())
-                    gain, whole = replace(gain, completion=text), replace(whole, completion=text)
-                    samples.append(whole.as_sample(prompts[gain.sample_index]))
-                gains.append(gain)
-            if self._roller.rewards:
-                scoring.extend(self._roller.rewards.submit(samples))
+            for response in new:
+                index = response.sample_index
+                finished.append(index)
+                if index % jax.process_count() == jax.process_index():
+                    completions[index] = roller.tokenizer.completion(response.tokens.tolist())
+                    with_text = replace(response, completion=completions[index])
+                    samples.append(with_text.as_sample(draws[index].prompt))
+            if roller.rewards:
+                scoring.extend(roller.rewards.submit(samples))
 
-        # A resume with other rewards leaves finished samples to be scored again.
-        again = [r for r in before.values() if r.stop_reason and r.score == NOT_YET_SCORED]
-        again = again if self._roller.rewards else []
-        take([_no_gain(r) for r in again[jax.process_index() :: jax.process_count()]])
-        for new in self._decoding().round(requests, self._tokens):
-            take(new)
-            self._roller.pause()
+        if roller.rewards:  # A resume with other rewards leaves finished samples unscored.
+            score([r for r in responses.values() if r.stop_reason and r.score == NOT_YET_SCORED])
+        for outputs in roller.sampler.generate(requests):
+            grown = [_joined(responses.get(o.sample_index), o.as_response()) for o in outputs]
+            responses |= {response.sample_index: response for response in grown}
+            score([response for response in grown if response.stop_reason])
+            roller.pause()
         with jax.profiler.TraceAnnotation("waiting for rewards"):
             while anywhere(bool(wait(scoring, timeout=1).not_done)):
-                self._roller.pause()
+                roller.pause()
 
         scores = {index: score for future in scoring for index, score in future.result().items()}
-        scored = [replace(r, score=scores.get(r.sample_index, NOT_YET_SCORED)) for r in gains]
-        table = gather_by_index(scored, [*wanted, *(r.sample_index for r in again)])
-        work, new_groups = self.work, (group for group in groups if not group.responses)
-        work.prefilled_tokens += sum(len(group.draw.prompt.tokens) - 1 for group in new_groups)
-        work.decoded_tokens += sum(len(gain.tokens) for gain in table.values())
-        work.new_tokens, work.decode_steps = work.decoded_tokens, self._decoding().steps
-        now = before | {index: _joined(before.get(index), gain) for index, gain in table.items()}
-        return [Group(g.draw, tuple(now[i] for i in g.draw.sample_indices(size))) for g in groups]
+        own = [_Verdict(i, text, scores.get(i, NOT_YET_SCORED)) for i, text in completions.items()]
+        for index, verdict in gather_by_index(own, finished).items():
+            responses[index] = replace(
+                responses[index], completion=verdict.completion, score=verdict.score
+            )
+        return [
+            Group(g.draw, tuple(responses[i] for i in g.draw.sample_indices(roller.group_size)))
+            for g in groups
+        ]
 
 
 def _joined(before: Response | None, gain: Response) -> Response:
@@ -96,10 +116,6 @@ def _joined(before: Response | None, gain: Response) -> Response:
         return gain
     arrays = map(np.concatenate, zip(before.arrays, gain.arrays, strict=True))
     return gain.with_arrays(arrays)
-
-
-def _no_gain(response: Response) -> Response:
-    return response.with_arrays(x[:0] for x in response.arrays)
 
 
 class Demonstrations:

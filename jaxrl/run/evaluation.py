@@ -18,26 +18,37 @@ from jaxrl.records import Draw, Group, failures
 from jaxrl.rollout.roller import Demonstrations
 from jaxrl.run.judges import Judge, make_roller
 from jaxrl.run.setup import Setup
+from jaxrl.sampler.sampler import Sampler
 
 Pause = Callable[[], None]
 _ROWS_AT_A_TIME = 1024
 
 
+def held_out_sets(setup: Setup) -> dict[str, PromptSet]:
+    named = setup.config.data.eval_sets.items()
+    return {name: setup.prompts(paths, held_out=True) for name, paths in named}
+
+
 def make_evaluator(
-    setup: Setup, judge: Judge | None, progress: Progress, pause: Pause = lambda: None
+    setup: Setup,
+    sets: dict[str, PromptSet],
+    sampler: Sampler | None,
+    judge: Judge | None,
+    progress: Progress,
+    pause: Pause = lambda: None,
 ) -> "Evaluator":
-    if setup.config.algorithm.supervised:
-        return _ByLoss(setup, pause)
-    return _BySampling(setup, judge, progress, pause)
+    """Supervised training has no sampler, and is evaluated by its loss."""
+    if sampler is None:
+        return _ByLoss(setup, sets, pause)
+    return _BySampling(setup, sets, sampler, judge, progress, pause)
 
 
 class Evaluator(abc.ABC):
-    """Has its own programs, so that evaluation settings cannot change training's shapes."""
+    """Measures weights on the held-out sets."""
 
-    def __init__(self, setup: Setup) -> None:
-        named = setup.config.data.eval_sets.items()
-        self.sets = {name: setup.prompts(paths, held_out=True) for name, paths in named}
-        self.fingerprints = {name: prompts.fingerprint for name, prompts in self.sets.items()}
+    def __init__(self, sets: dict[str, PromptSet]) -> None:
+        self.sets = sets
+        self.fingerprints = {name: prompts.fingerprint for name, prompts in sets.items()}
 
     @abc.abstractmethod
     def evaluate(self, weights: Weights, version: int) -> dict[str, float]: ...
@@ -48,18 +59,29 @@ def _draws(prompts: PromptSet, indices: Iterable[int]) -> list[Draw]:
 
 
 class _BySampling(Evaluator):
-    def __init__(self, setup: Setup, judge: Judge | None, progress: Progress, pause: Pause) -> None:
-        super().__init__(setup)
+    def __init__(
+        self,
+        setup: Setup,
+        sets: dict[str, PromptSet],
+        sampler: Sampler,
+        judge: Judge | None,
+        progress: Progress,
+        pause: Pause,
+    ) -> None:
+        super().__init__(sets)
         self._needs_scores = setup.config.reward.max_unscored_share < 1
-        sampler = setup.eval_sampler([prompts.lengths for prompts in self.sets.values()])
-        self._roller = make_roller(setup, sampler, judge, pause, progress.warn)
+        size = setup.config.eval.samples_per_prompt
+        self._roller = make_roller(
+            setup, sampler, setup.eval_params, size, judge, pause, progress.warn
+        )
         self._progress = progress
 
     def evaluate(self, weights: Weights, version: int) -> dict[str, float]:
         everything = []
         by_name: dict[str, float] = {}
         for name, prompts in self.sets.items():
-            groups = self._roller.roll(weights, version, _draws(prompts, range(len(prompts))))
+            with self._roller.sampler.using(weights, version):
+                groups = self._roller.roll(_draws(prompts, range(len(prompts))))
             everything += groups
             if name:
                 by_name |= eval_metrics(groups, f"eval/{name}")
@@ -79,8 +101,8 @@ def _summed_loss(logprobs: jax.Array) -> jax.Array:
 class _ByLoss(Evaluator):
     """The cross-entropy per token of the assistant's turns, whatever else training adds."""
 
-    def __init__(self, setup: Setup, pause: Pause) -> None:
-        super().__init__(setup)
+    def __init__(self, setup: Setup, sets: dict[str, PromptSet], pause: Pause) -> None:
+        super().__init__(sets)
         self._programs = setup.gradients(np.concatenate([s.lengths for s in self.sets.values()]))
         self._advantages, self._pause = Advantages(setup.config), pause
 

@@ -4,24 +4,21 @@ import contextlib
 import datetime
 from collections.abc import Iterator
 
-import numpy as np
-
 from jaxrl.config.schema import Config
 from jaxrl.data.framing import frame
 from jaxrl.errors import InputError
 from jaxrl.metrics.performance import Compilations
 from jaxrl.metrics.progress import Progress
 from jaxrl.models.model import Weights
-from jaxrl.parallel.gather import gather_by_index
 from jaxrl.parallel.processes import is_leader, together
 from jaxrl.run import checkpoints, warnings
-from jaxrl.run.evaluation import make_evaluator
+from jaxrl.run.evaluation import held_out_sets, make_evaluator
 from jaxrl.run.judges import open_judge
 from jaxrl.run.layout import prompt_limit
 from jaxrl.run.setup import Setup
 from jaxrl.run.snapshot import Snapshot
 from jaxrl.run.state import check_hosts_agree
-from jaxrl.sampling.scheduler import Request
+from jaxrl.sampler.sequence import Request
 
 
 def evaluate(config: Config, snapshot: Snapshot | None) -> dict[str, float]:
@@ -32,7 +29,12 @@ def evaluate(config: Config, snapshot: Snapshot | None) -> dict[str, float]:
             if judge := open_judge(config):
                 stack.callback(judge.close)
             setup = checked_setup(config, snapshot)
-            evaluator = make_evaluator(setup, judge, progress)
+            setup.check_kernels(progress.warn)
+            sets = held_out_sets(setup)
+            sampler = None
+            if not config.algorithm.supervised:
+                sampler = setup.sampler(setup.eval_demand([s.lengths for s in sets.values()]))
+            evaluator = make_evaluator(setup, sets, sampler, judge, progress)
             check_hosts_agree(config, setup.model_identity(), None, evaluator.fingerprints)
         if is_leader():
             warnings.of_rows(progress, judge, None, evaluator.sets)
@@ -48,18 +50,22 @@ def sample(config: Config, snapshot: Snapshot | None, prompt: str, count: int) -
         with together():
             setup = checked_setup(config, snapshot)
             check_hosts_agree(config, setup.model_identity(), None, {prompt: str(count)})
+            setup.check_kernels(progress.warn)
         framed = frame(prompt, config.data, setup.tokenizer.has_template)
         (tokens,) = setup.tokenizer.encode(
             [setup.tokenizer.render(framed, config.model.template_arguments)]
         )
         if not 0 < len(tokens) <= (limit := prompt_limit(config, setup.model.architecture)):
             raise InputError(f"The prompt has {len(tokens)} tokens and may have 1 to {limit}.")
-        sampler = setup.rollout_sampler(np.array([len(tokens)]), groups=1, group_size=count)
-        weights, version = load_weights(setup, snapshot, progress)
+        sampler = setup.sampler(setup.demand(1, count, longest_prompt=len(tokens)))
+        sampler.set_params(*load_weights(setup, snapshot, progress))
         progress.doing("sampling")
-        dispatches = sampler.generate(weights, version, [Request(tokens, range(count))])
-        table = gather_by_index([r for finished in dispatches for r in finished], range(count))
-    return [setup.tokenizer.completion(response.tokens.tolist()) for response in table.values()]
+        requests = [
+            Request(sample_index=index, prompt=tokens, params=setup.rollout_params, group=0)
+            for index in range(count)
+        ]
+        replies = {o.sample_index: o.tokens for new in sampler.generate(requests) for o in new}
+    return [setup.tokenizer.completion(replies[index].tolist()) for index in range(count)]
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ from jaxrl.rewards.pool import RewardPool
 from jaxrl.rollout.episodes import EpisodeRoller
 from jaxrl.rollout.roller import Roller
 from jaxrl.run.setup import Setup
-from jaxrl.sampling.sampler import Sampler
+from jaxrl.sampler.sampler import Sampler
+from jaxrl.sampler.sequence import SamplingParams
 
 Judge = RewardPool | Agent
 
@@ -24,13 +25,16 @@ def open_judge(config: Config) -> Judge | None:
 def make_roller(
     setup: Setup,
     sampler: Sampler,
+    params: SamplingParams,
+    group_size: int,
     judge: Judge | None,
     pause: Callable[[], None],
     warn: Callable[[str], None],
 ) -> Roller | EpisodeRoller:
     if isinstance(judge, Agent):
-        return EpisodeRoller(sampler, chat_format(setup, warn), judge, setup.config.rollout, pause)
-    return Roller(sampler, setup.tokenizer, judge, pause)
+        chat = chat_format(setup, warn)
+        return EpisodeRoller(sampler, params, group_size, chat, judge, setup.config.rollout, pause)
+    return Roller(sampler, params, group_size, setup.tokenizer, judge, pause)
 
 
 def chat_format(setup: Setup, warn: Callable[[str], None]) -> ChatFormat:

@@ -1,10 +1,12 @@
 """How a config and an architecture are laid out on devices: meshes, kernels and programs."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxrl.config.parse import updated
 from jaxrl.config.presets import resolve
@@ -17,17 +19,18 @@ from jaxrl.learning.gradients import Gradients
 from jaxrl.models.adapter import read_lora
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.model import Model
-from jaxrl.parallel.mesh import platform, sampling_mesh, training_mesh
+from jaxrl.parallel.mesh import bytes_per_device, platform, sampling_mesh, training_mesh
 from jaxrl.parallel.randomness import Purpose, root_key
-from jaxrl.sampling import sizes as sampler_sizes
-from jaxrl.sampling.choice import Choice
-from jaxrl.sampling.programs import Programs
-from jaxrl.sampling.sampler import Sampler
-from jaxrl.sampling.stop_strings import StopStrings
+from jaxrl.sampler.runner import ModelRunner
+from jaxrl.sampler.sampler import Sampler
+from jaxrl.sampler.sampling import Truncation
+from jaxrl.sampler.sequence import SamplingParams
+from jaxrl.sampler.sizes import Demand, Sizer
+from jaxrl.sampler.stop_strings import StopStrings
 
 _LARGE = 10**7
 """Parameters. A smaller model compiles at once, and its memory does not matter."""
-_CONTEXT_TOKENS, _SHARED_ON_CPU = 4096, 512
+_CONTEXT_TOKENS = 4096
 
 
 class Vocabulary(Protocol):
@@ -56,32 +59,30 @@ class Layout:
         self.abstract_weights = self.model.abstract(self.mesh, self.dtype)
 
         architecture.check_tensor_axis("mesh.tensor", self.mesh.shape["tensor"])
-        tensor = config.mesh.sampler_tensor
-        tensor = tensor or sampler_sizes.choose_tensor_axis(self.model, self.mesh, self.dtype)
-        self.sampling_mesh = sampling_mesh(self.mesh, tensor)
-        architecture.check_tensor_axis("mesh.sampler_tensor", tensor)
+        self._sampling_mesh = None
+        if config.mesh.sampler_tensor:
+            self._sampling_mesh = sampling_mesh(self.mesh, config.mesh.sampler_tensor)
+            architecture.check_tensor_axis("mesh.sampler_tensor", config.mesh.sampler_tensor)
         self.kernels = Kernels()
         if config.model.kernels == "auto":
-            capped, dim = bool(architecture.attn_logit_softcapping), architecture.head_dim
-            heads = architecture.split_kv_heads(tensor) // tensor
-            self.kernels = choose_kernels(devices[0], self.dtype, dim, capped, heads)
+            self.kernels = choose_kernels(
+                devices[0],
+                self.dtype,
+                architecture.head_dim,
+                bool(architecture.attn_logit_softcapping),
+                architecture.num_attention_heads // architecture.num_key_value_heads,
+            )
 
-    def __str__(self) -> str:
-        training, sampling = (
-            " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
-            for mesh in (self.mesh, self.sampling_mesh)
-        )
+    def describe(self, sampler: Sampler | None) -> str:
+        def axes(mesh: Mesh) -> str:
+            return " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+
         kind = self.mesh.devices.flat[0].device_kind
+        sampling = f", sampling on {axes(sampler.runner.mesh)}" if sampler else ""
         return (
-            f"{self.mesh.size} x {kind} in {self.dtype}: training on {training}, sampling on "
-            f"{sampling}; attention by {self.kernels}"
+            f"{self.mesh.size} x {kind} in {self.dtype}: training on {axes(self.mesh)}{sampling}; "
+            f"attention by {self.kernels}"
         )
-
-    @property
-    def in_rounds(self) -> bool:
-        """Whether training's samples may be left unfinished by a round."""
-        rollout = self.config.rollout
-        return bool(rollout.agent) or (rollout.round_tokens or 0) < rollout.max_new_tokens
 
     @property
     def context_tokens(self) -> int:
@@ -102,81 +103,113 @@ class Layout:
     def fills_heap(self) -> bool:
         return platform(self.mesh) == "cpu" and self.model.size >= _LARGE
 
+    def held_in_training(self, optimizer_state: Any, teacher_weights: Any) -> dict[str, int]:
+        """The bytes that stay on each device for the whole run, by what they hold."""
+        trained = self.model.only_trained(self.abstract_weights)
+        return {
+            "weights": bytes_per_device(self.abstract_weights),
+            "optimizer": bytes_per_device(optimizer_state),
+            "reference": bytes_per_device(trained) if self.config.algorithm.kl_weight else 0,
+            **({"teacher": bytes_per_device(teacher_weights)} if teacher_weights else {}),
+        }
+
+    def demand(self, groups: int, group_size: int, longest_prompt: int | None) -> Demand:
+        """Without a longest prompt it is for turns, which may fill the context."""
+        if longest_prompt is None:
+            tokens = self.context_tokens
+            name = "a turn of rollout.max_context_tokens"
+        else:
+            tokens = longest_prompt + self.config.rollout.max_new_tokens
+            name = "the longest prompt with rollout.max_new_tokens"
+        return Demand(
+            groups=groups, group_size=group_size, longest_tokens=tokens, longest_name=name
+        )
+
+    def eval_demand(self, sets: Sequence[np.ndarray]) -> Demand:
+        """For evaluation sets with these prompt lengths."""
+        rollout = self.config.rollout
+        size = self.config.eval.samples_per_prompt
+        groups = max(map(len, sets))
+        if rollout.agent:
+            return self.demand(min(groups, rollout.groups_at_once(size)), size, None)
+        return self.demand(groups, size, max(int(lengths.max()) for lengths in sets))
+
+    def training_demand(self, lengths: np.ndarray, sets: Sequence[np.ndarray]) -> Demand:
+        """Evaluation shares this sampler, and widens it only up to a given number of slots."""
+        rollout = self.config.rollout
+        size = rollout.samples_per_prompt
+        groups = rollout.prompts_in_flight or rollout.prompts_per_step
+        if sets and rollout.slots_per_replica:
+            held_out = self.eval_demand(sets)
+            groups = max(groups, math.ceil(held_out.groups * held_out.group_size / size))
+        longest = max(int(prompts.max()) for prompts in (lengths, *sets))
+        return self.demand(groups, size, None if rollout.agent else longest)
+
     def sampler(
         self,
-        purpose: Purpose,
-        choice: Choice,
-        lengths: np.ndarray | None,
-        groups: int,
-        group_size: int,
+        demand: Demand,
+        held_bytes: int | None = None,
+        *,
+        any_top_p: bool = False,
+        must_fit: bool = True,
     ) -> Sampler:
-        """A sampler shaped for `groups` prompts at a time, out of prompts of these lengths.
-
-        Without lengths it is for turns, which may be of any that the context allows.
-        """
-        rollout, longest = self.config.rollout, self.config.rollout.max_new_tokens
-        if lengths is None:
-            # Every prefill costs a whole row, and a CPU cannot afford a long one.
-            longest, on_cpu = self.context_tokens, platform(self.mesh) == "cpu"
-            lengths = np.array([min(longest, _SHARED_ON_CPU) if on_cpu else longest])
-        sizes = sampler_sizes.choose_sizes(
-            self.model,
-            self.sampling_mesh,
-            self.dtype,
-            lengths,
-            groups=groups,
-            group_size=group_size,
-            max_new_tokens=longest,
+        """`held_bytes` of each device are not the sampler's to use; by default the weights'."""
+        rollout = self.config.rollout
+        if "" in rollout.stop_strings:
+            raise InputError("rollout.stop_strings holds an empty string.")
+        sizer = Sizer(
+            model=self.model,
+            dtype=self.dtype,
+            kernel=self.kernels.paged,
+            demand=demand,
+            held_bytes=held_bytes or bytes_per_device(self.abstract_weights),
             slots=rollout.slots_per_replica,
-            in_rounds=purpose == Purpose.TRAIN and self.in_rounds,
+            cache_tokens=rollout.cache_tokens_per_replica,
         )
-        programs = Programs(
+        mesh = self._sampling_mesh or sizer.choose_mesh(self.mesh)
+        if must_fit:
+            sizer.check_memory(mesh)
+        params = self.rollout_params
+        runner = ModelRunner(
             self.model,
             self.abstract_weights,
-            self.sampling_mesh,
+            mesh,
             self.dtype,
-            self.kernels,
-            sizes,
-            self._distribution(choice.temperature),
-            choice,
+            self.kernels.paged,
+            sizer.choose_sizes(mesh),
+            self._distribution(1.0),
+            Truncation(top_p=any_top_p or params.top_p < 1, max_top_k=params.top_k),
             self._vocabulary.stop_ids,
         )
-        strings = rollout.stop_strings
-        if "" in strings:
-            raise InputError("rollout.stop_strings holds an empty string.")
-        stop = StopStrings(strings, self._vocabulary.decode) if strings else None
-        return Sampler(programs, root_key(self.config.run.seed, purpose), stop)
+        if not rollout.stop_strings:
+            return Sampler(runner)
+        return Sampler(runner, StopStrings(rollout.stop_strings, self._vocabulary.decode))
+
+    @property
+    def rollout_params(self) -> SamplingParams:
+        rollout = self.config.rollout
+        return SamplingParams(
+            key=self._key(Purpose.TRAIN),
+            max_new_tokens=rollout.max_new_tokens,
+            temperature=rollout.temperature,
+            top_p=rollout.top_p or 1.0,
+            top_k=rollout.top_k or 0,
+        )
+
+    @property
+    def eval_params(self) -> SamplingParams:
+        return SamplingParams(
+            key=self._key(Purpose.EVAL),
+            max_new_tokens=self.config.rollout.max_new_tokens,
+            temperature=self.config.eval.temperature,
+        )
+
+    def _key(self, purpose: Purpose) -> tuple[int, int]:
+        return tuple(root_key(self.config.run.seed, purpose).tolist())
 
     def _distribution(self, temperature: float) -> Distribution:
         cap = self.model.architecture.final_logit_softcapping
         return Distribution(self._vocabulary.size, temperature, cap)
-
-    def rollout_sampler(self, lengths: np.ndarray | None, groups: int, group_size: int) -> Sampler:
-        rollout = self.config.rollout
-        choice = Choice(rollout.temperature, rollout.top_p, rollout.top_k)
-        return self.sampler(Purpose.TRAIN, choice, lengths, groups, group_size)
-
-    def training_sampler(self, lengths: np.ndarray) -> Sampler:
-        rollout = self.config.rollout
-        groups = rollout.prompts_in_flight or rollout.prompts_per_step
-        return self.rollout_sampler(
-            None if rollout.agent else lengths, groups, rollout.samples_per_prompt
-        )
-
-    def eval_sampler(self, sets: Sequence[np.ndarray]) -> Sampler:
-        """For evaluation sets with these prompt lengths."""
-        rollout, size = self.config.rollout, self.config.eval.samples_per_prompt
-        choice, groups = Choice(self.config.eval.temperature), max(map(len, sets))
-        if rollout.agent:
-            groups = min(groups, rollout.groups_at_once(size))
-        lengths = None if rollout.agent else np.concatenate(sets)
-        return self.sampler(Purpose.EVAL, choice, lengths, groups, size)
-
-    def serving_sampler(self) -> Sampler:
-        rollout, mesh = self.config.rollout, self.sampling_mesh
-        slots = rollout.slots_per_replica or (4 if platform(mesh) == "cpu" else 64)
-        choice = Choice(1.0, top_k=rollout.top_k, per_slot=True)
-        return self.sampler(Purpose.EVAL, choice, None, slots * mesh.shape["replica"], 1)
 
     def gradients(self, lengths: np.ndarray, like: Gradients | None = None) -> Gradients:
         """With `like`, for the micro-batches of another model."""
@@ -207,13 +240,17 @@ class Layout:
             model=replace(config.model, dtype=self.dtype),
             data=replace(config.data, max_prompt_tokens=row_limit(config, self.model.architecture)),
             rollout=replace(
-                config.rollout, slots_per_replica=sampler.sizes.slots if sampler else None
+                config.rollout,
+                slots_per_replica=sampler.sizes.slots if sampler else None,
+                cache_tokens_per_replica=sampler.sizes.cache_tokens if sampler else None,
             ),
             optimizer=replace(
                 optimizer, micro_batch_tokens_per_shard=sizes.rows_per_shard * sizes.row_tokens
             ),
             mesh=replace(
-                config.mesh, **self.mesh.shape, sampler_tensor=self.sampling_mesh.shape["tensor"]
+                config.mesh,
+                **self.mesh.shape,
+                sampler_tensor=(sampler.runner.mesh if sampler else self.mesh).shape["tensor"],
             ),
         )
 

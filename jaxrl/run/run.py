@@ -36,17 +36,18 @@ from jaxrl.rewards.functions import needs_answers
 from jaxrl.rewards.pool import RewardPool
 from jaxrl.rollout import stored
 from jaxrl.rollout.collector import Collection, Collector
-from jaxrl.rollout.episodes import EpisodeRoller, EpisodeRounds
+from jaxrl.rollout.episodes import EpisodeRoller
 from jaxrl.rollout.filters import load_filter
-from jaxrl.rollout.roller import Demonstrations, Roller, Rounds
+from jaxrl.rollout.roller import Demonstrations, Roller
 from jaxrl.run import checkpoints, warnings
-from jaxrl.run.evaluation import Evaluator, make_evaluator
+from jaxrl.run.evaluation import Evaluator, held_out_sets, make_evaluator
 from jaxrl.run.judges import make_roller, open_judge
 from jaxrl.run.setup import Setup
 from jaxrl.run.signals import StopRequest
 from jaxrl.run.state import Origin, RunState, check_hosts_agree, check_resume, judges_alike
 from jaxrl.run.teacher import Teacher
 from jaxrl.run.workdir import Workdir
+from jaxrl.sampler.sampler import Sampler
 
 T = TypeVar("T")
 
@@ -83,9 +84,8 @@ class Run:
         self.rewards = judge if isinstance(judge, RewardPool) else None
         self.setup = setup = Setup(config, datetime.date.fromisoformat(date))
         self.prompts = prompts = setup.prompts(config.data.train)
-        self._evaluator = None
-        if config.data.eval_sets:
-            self._evaluator = make_evaluator(setup, judge, self.progress, stop.check)
+        sets = held_out_sets(setup)
+        setup.check_kernels(self.progress.warn)
         stream = PromptStream(
             prompts,
             seed=config.run.seed,
@@ -93,14 +93,23 @@ class Run:
             epochs=config.run.epoch_limit,
         )
         self.collector = Collector(stream, config, load_filter(config.rollout.group_filter))
-        self._roller = self._make_roller()
         self.advantages = Advantages(config)
         self._diagnosis = Diagnosis(setup.dtype, config.algorithm.advantage)
         self._gradients = setup.gradients(prompts.lengths)
         self._optimizer = Optimizer(config.optimizer, setup.model, setup.mesh)
         self._teacher = None
         if config.algorithm.teacher_path:
-            self._teacher = Teacher(setup, self._gradients, prompts.lengths)
+            self._teacher = Teacher(setup, self._gradients, prompts.lengths, self.progress.warn)
+        self._sampler = sampler = None
+        if not config.algorithm.supervised:
+            demand = setup.training_demand(prompts.lengths, [s.lengths for s in sets.values()])
+            teacher_weights = self._teacher.abstract_weights if self._teacher else None
+            held = setup.held_in_training(self._optimizer.abstract_state, teacher_weights)
+            self._sampler = sampler = setup.sampler(demand, sum(held.values()))
+        self._evaluator = None
+        if sets:
+            self._evaluator = make_evaluator(setup, sets, sampler, judge, self.progress, stop.check)
+        self._roller = self._make_roller(sampler) if sampler else None
 
         most = (config.run.max_steps or stream.remaining) * config.rollout.prompts_per_step
         planned = config.planned_updates(min(most, stream.remaining))
@@ -128,15 +137,21 @@ class Run:
         kept = "step", "updates", "skipped_updates", "origin"
         self.state = dataclasses.replace(self.state, **{n: getattr(saved, n) for n in kept})
 
-    def _make_roller(self) -> Roller | EpisodeRoller | None:
+    def _make_roller(self, sampler: Sampler) -> Roller | EpisodeRoller:
         config, setup = self.config, self.setup
-        if config.algorithm.supervised:
-            return None
         # Distillation only logs rewards, and does without them if the rows have no answers.
         if needs_answers(config.scorers) and self.prompts[0].answer is None:
             self._judge = None
-        sampler = setup.training_sampler(self.prompts.lengths)
-        return make_roller(setup, sampler, self._judge, self.stop.check, self.progress.warn)
+        size = config.rollout.samples_per_prompt
+        return make_roller(
+            setup,
+            sampler,
+            setup.rollout_params,
+            size,
+            self._judge,
+            self.stop.check,
+            self.progress.warn,
+        )
 
     def _own(self, resource: T) -> T:
         self._stack.callback(resource.close)  # type: ignore[attr-defined]
@@ -167,11 +182,9 @@ class Run:
         if self.summary and not saved:
             raise InputError(f"The run in {path} cannot continue: its checkpoints are gone.")
         self.workdir.claim()
-        self.progress.say(f"using {setup}")
+        sampler = self._sampler
+        self.progress.say(f"using {setup.describe(sampler)}")
         warnings.of_settings(self.progress, self.state.config)
-        sampler = self._roller.sampler if self._roller else None
-        if sampler and setup.in_rounds:
-            warnings.of_slots(self.progress, sampler, self.config.rollout.prompts_in_flight or 0)
         if not saved and is_leader():
             sets = self._evaluator.sets if self._evaluator else {}
             warnings.of_rows(self.progress, self._judge, self.prompts, sets)
@@ -243,7 +256,7 @@ class Run:
             "devices": jax.device_count(),
             "device_kind": jax.devices()[0].device_kind,
             "kernels": str(self.setup.kernels),
-            "sampler": self._roller and dataclasses.asdict(self._roller.sampler.sizes),
+            "sampler": self._sampler and dataclasses.asdict(self._sampler.sizes),
             "micro_batch": dataclasses.asdict(self._gradients.sizes),
         }
         return {"versions": versions, "layout": layout}
@@ -251,11 +264,15 @@ class Run:
     def collect(self) -> tuple[Collection, Work]:
         """The sampler's caches end with this call, before the update needs their memory."""
         self._make_room()
-        weights, version = self.policy.weights, self.policy.updates
-        rounds: Rounds | EpisodeRounds | Demonstrations = Demonstrations(version)
-        if self._roller:
-            rounds = self._roller.rounds(weights, version, self.config.rollout.round_tokens or 0)
-        return self.collector.collect(rounds, version), rounds.work
+        version = self.policy.updates
+        if self._roller is None:
+            demonstrations = Demonstrations(version)
+            return self.collector.collect(demonstrations, version), demonstrations.work
+        with self._roller.sampler.using(self.policy.weights, version):
+            rounds = self._roller.rounds(self.config.rollout.round_tokens or 0)
+            collection = self.collector.collect(rounds, version)
+            warnings.of_recomputation(self.progress, rounds.work.sampler)
+            return collection, rounds.work
 
     def update(self, groups: Sequence[Group]) -> tuple[dict[str, float], float]:
         if self._ahead:

@@ -6,28 +6,25 @@ import queue
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from jaxrl.agents.dialogue import ChatFormat, Dialogue
 from jaxrl.agents.episode import Address
 from jaxrl.agents.questions import Ended, Question
-from jaxrl.config.schema import Config, RolloutConfig
+from jaxrl.config.schema import Config
 from jaxrl.errors import InputError, Interrupted, LimitReached
-from jaxrl.parallel.gather import gather_by_index
+from jaxrl.parallel.mesh import batch_shards, platform
 from jaxrl.parallel.processes import is_leader, on_leader, together
-from jaxrl.records import Response, Turn
+from jaxrl.records import Turn
 from jaxrl.run.inference import checked_setup, load_weights, showing_progress
 from jaxrl.run.judges import chat_format
+from jaxrl.run.setup import Setup
 from jaxrl.run.signals import StopRequest
 from jaxrl.run.snapshot import Snapshot
 from jaxrl.run.state import check_hosts_agree
-from jaxrl.sampling.sampler import Decoding, Sampler
-from jaxrl.sampling.scheduler import Request
-from jaxrl.sampling.turns import turn_request
+from jaxrl.sampler.sampler import Sampler
+from jaxrl.sampler.sequence import Output, Request, SamplingParams
 
-_ROUND_TOKENS = 8
-"""Between rounds new requests join, and streams get their text."""
 _IDLE_SECONDS = 0.25
+_LOWEST_TEMPERATURE = 1e-5
 
 
 def serve(
@@ -44,26 +41,33 @@ def serve(
         with together():
             setup = checked_setup(config, snapshot)
             check_hosts_agree(config, setup.model_identity(), None, {})
-            sampler = setup.serving_sampler()
-            desk = _Desk(sampler, chat_format(setup, progress.warn), setup.config.rollout)
+            setup.check_kernels(progress.warn)
+            sampler = _serving_sampler(setup)
+            defaults = replace(setup.rollout_params, key=setup.eval_params.key)
+            desk = _Desk(sampler, chat_format(setup, progress.warn), defaults)
             if is_leader():
                 endpoint = stack.enter_context(contextlib.closing(Endpoint("policy", port)))
                 stack.callback(desk.close)
                 address = endpoint.admit_at_root(desk.asked.put, key)
-        decoding = Decoding(sampler, *load_weights(setup, snapshot, progress))
-        warm_up = Request([0], [0], {0: np.zeros(1, np.int32)})  # compiles every program
-        list(decoding.round([warm_up], 1))
+        sampler.set_params(*load_weights(setup, snapshot, progress))
         progress.doing("serving")
         with (stop := StopRequest()).listening(), contextlib.suppress(Interrupted):
             if is_leader():
                 announce(address)
             while True:
                 stop.check()
-                requests = on_leader(desk.requests)
-                gains = [gain for new in decoding.round(requests, _ROUND_TOKENS) for gain in new]
-                table = gather_by_index(gains, (request.sample_indices[0] for request in requests))
-                for gain in table.values() if is_leader() else ():
-                    desk.take(gain)
+                ended, requests = on_leader(desk.changes)
+                for sample_index in ended:
+                    sampler.cancel(sample_index)
+                sampler.submit(requests)
+                outputs = sampler.step()
+                for output in outputs if is_leader() else ():
+                    desk.take(output)
+
+
+def _serving_sampler(setup: Setup) -> Sampler:
+    slots = setup.config.rollout.slots_per_replica or (4 if platform(setup.mesh) == "cpu" else 64)
+    return setup.sampler(setup.demand(slots * batch_shards(setup.mesh), 1, None), any_top_p=True)
 
 
 @dataclass
@@ -77,40 +81,55 @@ class _Job:
 class _Desk:
     """The requests that wait, and those that are being answered."""
 
-    def __init__(self, sampler: Sampler, chat: ChatFormat, defaults: RolloutConfig) -> None:
+    def __init__(self, sampler: Sampler, chat: ChatFormat, defaults: SamplingParams) -> None:
         self.asked: queue.SimpleQueue[Question] = queue.SimpleQueue()
-        self._sizes, self._chat, self._defaults = sampler.sizes, chat, defaults
-        self._at_once = sampler.sizes.slots * sampler.programs.mesh.shape["replica"]
+        self._chat = chat
+        self._defaults = defaults
+        self._at_once = sampler.sizes.slots * sampler.replicas
         self._jobs: dict[int, _Job] = {}
         self._counter = itertools.count()
 
-    def requests(self) -> list[Request]:
-        """Waits a moment if there are none."""
-        self._jobs = {i: job for i, job in self._jobs.items() if not job.question.reply.done()}
+    def changes(self) -> tuple[list[int], list[Request]]:
+        """The jobs that are answered or abandoned, and the new ones. If idle, it waits a moment."""
+        ended = [index for index, job in self._jobs.items() if job.question.reply.done()]
+        for index in ended:
+            del self._jobs[index]
+        requests = []
         with contextlib.suppress(queue.Empty):
             while len(self._jobs) < self._at_once:
-                self._admit(self.asked.get(timeout=0 if self._jobs else _IDLE_SECONDS))
-        return list(itertools.starmap(self._request, self._jobs.items()))
+                question = self.asked.get(timeout=0 if self._jobs else _IDLE_SECONDS)
+                try:
+                    requests.append(self._admit(question))
+                except (InputError, LimitReached) as error:
+                    question.answer(error)
+        return ended, requests
 
-    def _admit(self, question: Question) -> None:
-        dialogue, index = Dialogue(self._chat), 1 + next(self._counter) % (2**31 - 1)
-        try:
-            self._jobs[index] = _Job(question, dialogue, dialogue.open_turn(question))
-        except (InputError, LimitReached) as error:
-            question.answer(error)
-
-    def _request(self, index: int, job: _Job) -> Request:
-        wishes, defaults = job.question.wishes, self._defaults
-        room = self._chat.context_tokens - len(job.turn.prompt_tokens)
-        most = min(room, wishes.max_tokens or defaults.max_new_tokens)
-        request = turn_request({index: [job.turn]}, self._sizes, lambda _: most)
-        assert request is not None
+    def _admit(self, question: Question) -> Request:
+        index = 1 + next(self._counter) % (2**31 - 1)
+        dialogue = Dialogue(self._chat)
+        turn = dialogue.open_turn(question)
+        self._jobs[index] = _Job(question, dialogue, turn)
+        wishes = question.wishes
+        defaults = self._defaults
+        room = self._chat.context_tokens - len(turn.prompt_tokens)
         temperature = defaults.temperature if wishes.temperature is None else wishes.temperature
-        top_p = (defaults.top_p or 1) if wishes.top_p is None else wishes.top_p
-        call = request.calls[index]._replace(settings=(temperature, top_p))
-        return replace(request, calls={index: call})
+        top_p = defaults.top_p if wishes.top_p is None else wishes.top_p
+        is_greedy = temperature < _LOWEST_TEMPERATURE or top_p == 0
+        params = replace(
+            defaults,
+            max_new_tokens=min(room, wishes.max_tokens or defaults.max_new_tokens),
+            temperature=0.0 if is_greedy else temperature,
+            top_p=1.0 if is_greedy else top_p,
+        )
+        return Request(
+            sample_index=index,
+            prompt=turn.prompt_tokens,
+            params=params,
+            keeps_pages=True,
+            streams=True,
+        )
 
-    def take(self, gain: Response) -> None:
+    def take(self, gain: Output) -> None:
         job = self._jobs[gain.sample_index]
         question, completion = job.question, self._chat.tokenizer.completion
         tokens, stops = job.turn.tokens + gain.tokens.tolist(), question.wishes.stop

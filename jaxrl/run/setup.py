@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,11 +16,15 @@ from jaxrl.data.conversations import ConversationSet
 from jaxrl.data.prompts import PromptSet
 from jaxrl.data.tasks import TaskSet
 from jaxrl.errors import InputError
+from jaxrl.kernels.backends import PagedKernel
+from jaxrl.kernels.checks import Heads, find_faults, without_faulty
 from jaxrl.models.adapter import adapter_tensors
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.folder import find_folder, read_config, read_tokenizer
 from jaxrl.models.model import Weights
 from jaxrl.models.tensor_files import TensorFiles, base_tensors
+from jaxrl.parallel.mesh import platform
+from jaxrl.parallel.processes import exchange
 from jaxrl.rewards.functions import needs_answers
 from jaxrl.run import checkpoints
 from jaxrl.run.layout import Layout, row_limit
@@ -71,6 +75,27 @@ class Setup(Layout):
             listed = "\n  ".join(differences)
             raise InputError(f"{snapshot.workdir} holds another model:\n  {listed}")
         return setup
+
+    def check_kernels(self, warn: Callable[[str], None], samples: bool = True) -> None:
+        """Replace a kernel that is wrong on any host by the reference. All hosts call this.
+
+        A CPU's kernels are plain XLA, which the tests cover.
+        """
+        if platform(self.mesh) == "cpu":
+            return
+        architecture = self.model.architecture
+        heads = Heads(
+            query_group=architecture.num_attention_heads // architecture.num_key_value_heads,
+            dim=architecture.head_dim,
+            dtype=self.dtype,
+            has_window=bool(architecture.sliding_layers and architecture.sliding_window),
+            soft_cap=architecture.attn_logit_softcapping,
+        )
+        used = self.kernels if samples else dataclasses.replace(self.kernels, paged=PagedKernel())
+        faults: dict[str, str] = {}
+        for of_one_host in exchange(find_faults(used, heads)):
+            faults |= of_one_host
+        self.kernels = without_faulty(self.kernels, faults, warn)
 
     @functools.cached_property
     def _base(self) -> "TensorFiles | TrainedModel | None":

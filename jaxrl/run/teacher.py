@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import datetime
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
 
 from jaxrl.config.parse import updated
@@ -24,6 +25,11 @@ def teacher_config(student: Config) -> Config:
         student, model=ModelConfig(path, dtype=model.dtype, kernels=model.kernels)
     )
     return updated(config, {"mesh.sampler_tensor": None, "data.max_prompt_tokens": None})
+
+
+def frozen_weights(teacher: Layout) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shapes of the teacher's weights, which are all held in the compute type."""
+    return {n: w.update(dtype=teacher.dtype) for n, w in teacher.abstract_weights.items()}
 
 
 def teacher_programs(teacher: Layout, student: Gradients, lengths: np.ndarray) -> Gradients:
@@ -51,11 +57,15 @@ def about_the_teacher() -> Iterator[None]:
 class Teacher:
     """Constructing it checks the teacher's files, and loads no weight."""
 
-    def __init__(self, student: Setup, programs: Gradients, lengths: np.ndarray) -> None:
+    def __init__(
+        self, student: Setup, programs: Gradients, lengths: np.ndarray, warn: Callable[[str], None]
+    ) -> None:
         with about_the_teacher():
             self._setup = setup = Setup(teacher_config(student.config), datetime.date.today())
             _check_same_tokens(setup.tokenizer, student.tokenizer)
             self.identity = setup.model_identity()
+        setup.check_kernels(warn, samples=False)
+        self.abstract_weights = frozen_weights(setup)
         self._programs = teacher_programs(setup, programs, lengths)
 
     def load(self) -> Frozen:

@@ -8,9 +8,9 @@ from jaxrl.config.schema import Config, OptimizerConfig
 from jaxrl.data.prompts import PromptSet
 from jaxrl.learning.optimizer import learning_rate
 from jaxrl.metrics.progress import Progress
+from jaxrl.records import SamplerCounts
 from jaxrl.rewards.pool import RewardPool
 from jaxrl.run.judges import Judge
-from jaxrl.sampling.sampler import Sampler
 
 _CHECKED_ROWS, _LISTED_ROWS = 100_000, 5
 
@@ -41,13 +41,11 @@ def of_settings(progress: Progress, given: Config) -> None:
         progress.warn(f"with the other settings, these have no effect: {', '.join(names)}")
 
 
-def of_slots(progress: Progress, sampler: Sampler, groups: int) -> None:
-    """For a run in rounds."""
-    slots = sampler.sizes.slots * sampler.programs.mesh.shape["replica"]
-    if slots < (samples := groups * sampler.sizes.seats):
+def of_recomputation(progress: Progress, counts: SamplerCounts) -> None:
+    if counts.preemptions and counts.recomputed_tokens > counts.decoded_tokens:
         progress.warn(
-            f"{samples} samples in flight share {slots} slots, so caches are rebuilt every round; "
-            "lower rollout.prompts_in_flight, or raise rollout.slots_per_replica or round_tokens"
+            "the KV cache is so full that more tokens are computed again than are sampled; lower "
+            "rollout.slots_per_replica or prompts_in_flight, or raise cache_tokens_per_replica"
         )
 
 

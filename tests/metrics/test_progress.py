@@ -44,7 +44,7 @@ def test_a_compilation_is_shown_however_soon_it_ends(frame):
 def test_another_thread_does_not_end_a_compilation(frame):
     frame("jit(accumulate)")
     drawn = []
-    other = threading.Thread(target=lambda: drawn.extend(map(frame, [None, "jit(prefill)"])))
+    other = threading.Thread(target=lambda: drawn.extend(map(frame, [None, "jit(extend)"])))
     other.start()
     other.join()
     assert "compiling the gradient, compiling the prefill" in drawn[-1]

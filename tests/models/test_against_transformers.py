@@ -9,7 +9,7 @@ from jaxrl.config.paths import locate
 from jaxrl.learning.packing import micro_batches, pack
 from jaxrl.models.architecture import read_architecture
 from jaxrl.parallel.mesh import batch_shards
-from jaxrl.sampling.scheduler import Request
+from jaxrl.sampler.sequence import Request
 from tests import helpers
 
 torch = pytest.importorskip("torch")
@@ -69,11 +69,9 @@ def largest_errors(theirs, texts, **settings):
     setup = helpers.setup(**settings)
     prompts = setup.tokenizer.encode([setup.tokenizer.render(text) for text in texts])
     lengths, weights = np.array([len(p) for p in prompts]), setup.starting_weights()
-    requests = [Request(prompt, range(3 * i, 3 * i + 3)) for i, prompt in enumerate(prompts)]
-    dispatches = setup.rollout_sampler(lengths, len(prompts), 3).generate(weights, 0, requests)
 
     sampler_errors, responses = [], [[] for _ in prompts]
-    for sample in (s for finished in dispatches for s in finished):
+    for sample in helpers.sample(setup, prompts, 3, weights):
         tokens, number = sample.tokens.tolist(), sample.sample_index // 3
         expected = logprobs(theirs, prompts[number], tokens)
         sampler_errors.append(np.abs(sample.logprobs - expected).max())
@@ -111,9 +109,13 @@ def test_a_family_gives_them_on_a_tensor_parallel_mesh(tmp_path, name):
 def test_a_rebuilt_cache_gives_them_too(tmp_path, name):
     setup = helpers.setup(rollout__max_new_tokens=40, **save_tiny(name, tmp_path))
     prompt, so_far = [1, *range(3, 13)], {0: np.arange(2) + 3, 1: np.arange(35) % 10 + 3}
-    sampler, theirs = setup.rollout_sampler(np.array([11]), 1, 2), load(tmp_path)
-    dispatches = sampler.generate(setup.starting_weights(), 0, [Request(prompt, [0, 1], so_far)])
-    first, second = (gain for finished in dispatches for gain in finished)
+    sampler, theirs = setup.sampler(setup.demand(1, 2, len(prompt))), load(tmp_path)
+    sampler.set_params(setup.starting_weights(), 0)
+    dispatches = sampler.generate(
+        Request(sample_index=i, prompt=prompt, params=setup.rollout_params, reply=reply.tolist())
+        for i, reply in so_far.items()
+    )
+    first, second = (gain.as_response() for finished in dispatches for gain in finished)
     for gain in (first, second):
         read = prompt + so_far[gain.sample_index].tolist()
         assert np.abs(gain.logprobs - logprobs(theirs, read, gain.tokens.tolist())).max() < 1e-4

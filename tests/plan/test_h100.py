@@ -16,7 +16,7 @@ from jaxrl.parallel.chips import CHIPS
 from jaxrl.parallel.mesh import device_bytes, training_mesh
 from jaxrl.plan.collectives import find_collectives
 from jaxrl.plan.programs import RunPrograms
-from jaxrl.plan.topology import has_gpu_compiler, pod_devices
+from jaxrl.plan.topology import pod_devices
 from jaxrl.plan.traffic import conditionals, open_loops, step_bytes
 from jaxrl.plan.workload import Workload
 from jaxrl.run.layout import Layout
@@ -29,15 +29,7 @@ ONE_MIB = (512, 512)
 CACHE = (1000, 8, 16, 256)
 CACHE_BYTES = 1000 * 8 * 16 * 256 * 4
 
-
-@pytest.fixture(autouse=True)
-def _needs_the_gpu_compiler(monkeypatch):
-    if not has_gpu_compiler():
-        give_up = pytest.fail if os.environ.get("JAXRL_TEST_NEEDS_GPU_COMPILER") else pytest.skip
-        give_up("needs the GPU compiler: make gpu-compiler")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.delenv("XLA_CLIENT_MEM_FRACTION", raising=False)
-    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+pytestmark = pytest.mark.usefixtures("gpu_compiler")
 
 
 def array(shape, dtype="float32"):

@@ -142,7 +142,7 @@ def test_other_names_are_refused(name):
 @pytest.mark.parametrize(
     ("options", "count"),
     [
-        (ASYNCHRONOUS | {"algorithm__kl_weight": 0.1}, 9),
+        (ASYNCHRONOUS | {"algorithm__kl_weight": 0.1}, 8),
         pytest.param({"algorithm__name": "sft"}, 4, marks=pytest.mark.slow),
     ],
 )
@@ -168,8 +168,8 @@ def test_the_plan_compiles_the_very_programs_that_train_runs(train, tmp_path, op
     assert [text[:80] for text in planned - ran] == []
     others = {re.match(r"module @jit_(\w+)", text)[1] for text in ran - planned}
     # The rest make arrays that the plan counts, time this CPU's peak, or are Orbax's.
-    known = {"_initial", "init_fn", "empty_caches", "zero_sums", "_summed_loss", "matmul", "slice"}
-    assert others <= known
+    makers = {"_initial", "init_fn", "_leave_unwritten", "zero_sums", "_summed_loss"}
+    assert others <= makers | {"matmul", "slice"}
 
 
 def test_collectives_are_counted_through_loops():

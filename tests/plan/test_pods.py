@@ -25,7 +25,7 @@ from tests.helpers import ROOT, finish, start
 pytestmark = pytest.mark.pod
 
 PALLAS_CALL = (
-    r'tpu_custom_call".*?op_name="[^"]*/(splash_mha_[a-z]+|decode_attention)[\w/]*/pallas_call"'
+    r'tpu_custom_call".*?op_name="[^"]*/(splash_mha_[a-z]+|paged_attention)[\w/]*/pallas_call"'
 )
 
 
@@ -47,7 +47,7 @@ def test_decoding_compiles_with_its_kernel_and_without_a_copy_of_the_cache():
     layout = Layout(workload.config, architecture, workload.vocabulary, pod_devices("v5e-8", 1))
     phase = RunPrograms(layout, workload).phases["sampling"]
     decode = phase.programs["decode"].compile()
-    assert set(re.findall(PALLAS_CALL, decode.text, re.DOTALL)) == {"decode_attention"}
+    assert set(re.findall(PALLAS_CALL, decode.text, re.DOTALL)) == {"paged_attention"}
     assert decode.temporary_bytes < phase.held["kv_cache"] / 2
 
 
@@ -66,11 +66,11 @@ def test_a_shipped_config_compiles_with_its_kernels_and_fits(name):
     kernels = {
         label: set(re.findall(PALLAS_CALL, text, re.DOTALL)) for label, text in texts.items()
     }
-    assert kernels["prefill"] == {"splash_mha_fwd"}
+    assert kernels["extend"] == {"paged_attention"}
     assert kernels["gradient"] == {"splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"}
-    assert kernels["decode"] == {"decode_attention"}
+    assert kernels["decode"] == {"paged_attention"}
 
-    slots, tensor = plan["sampler"]["slots"], pod.layout.sampling_mesh.shape["tensor"]
+    slots, tensor = plan["sampler"]["slots"], pod.programs.sampler.runner.mesh.shape["tensor"]
     in_loop = [found for found in find_collectives(texts["decode"], 1) if found.in_loop]
     assert len(in_loop) >= 2 * a.num_hidden_layers * (tensor > 1)
     assert all(found.result_bytes <= 12 * slots for found in in_loop if found.kind == "all-gather")
@@ -81,7 +81,7 @@ def test_a_shipped_config_compiles_with_its_kernels_and_fits(name):
 
     # Beside the head's own dimensions, the vocabulary only ever meets a chunk of positions.
     chunk = plan["micro_batch"]["head_chunk_tokens"]
-    for label, most in (("gradient", chunk), ("prefill", 1), ("decode", slots)):
+    for label, most in (("gradient", chunk), ("extend", 1), ("decode", slots)):
         shapes = [
             list(map(int, s.split(","))) for s in set(re.findall(r"\[([\d,]+)\]", texts[label]))
         ]

@@ -5,6 +5,7 @@ import re
 from types import SimpleNamespace
 
 import jax
+import pytest
 
 import jaxrl
 from jaxrl.kernels.backends import choose_kernels
@@ -14,13 +15,20 @@ from jaxrl.run.layout import Layout
 from tests.helpers import ROOT
 
 
-def test_a_shipped_config_lowers_with_its_kernels(monkeypatch):
+@pytest.mark.parametrize("config", ["llama3_1b_v5e_8", "qwen3_8b_v6e_64"])
+def test_a_shipped_config_lowers_with_its_kernels(monkeypatch, config):
     tpu = SimpleNamespace(platform="tpu")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("jaxrl.run.layout.choose_kernels", lambda _, *a: choose_kernels(tpu, *a))
-    for module in ("parallel.mesh", "run.layout", "learning.sizes", "sampling.sizes"):
+    for module in (
+        "parallel.mesh",
+        "run.layout",
+        "learning.sizes",
+        "sampler.sizes",
+        "sampler.runner",
+    ):
         monkeypatch.setattr(f"jaxrl.{module}.platform", lambda _: "tpu")
-    workload = Workload(jaxrl.load_config(f"{ROOT}/configs/llama3_1b_v5e_8.py"))
+    workload = Workload(jaxrl.load_config(f"{ROOT}/configs/{config}.py"))
     architecture = dataclasses.replace(workload.architecture, num_hidden_layers=2)
     layout = Layout(workload.config, architecture, workload.vocabulary, jax.devices())
 
@@ -28,8 +36,8 @@ def test_a_shipped_config_lowers_with_its_kernels(monkeypatch):
     for phase in RunPrograms(layout, workload).phases.values():
         for name, program in phase.programs.items():
             lowered = program.function.trace(*program.arguments).lower(lowering_platforms=("tpu",))
-            pattern = r'kernel_name = "(splash_mha_[a-z]+|decode_attention)'
+            pattern = r'kernel_name = "(splash_mha_[a-z]+|paged_attention)'
             kernels[name] = set(re.findall(pattern, lowered.as_text()))
-    assert kernels["prefill"] == {"splash_mha_fwd"}
-    assert kernels["decode"] == {"decode_attention"}
+    assert kernels["extend"] == {"paged_attention"}
+    assert kernels["decode"] == {"paged_attention"}
     assert kernels["gradient"] == {"splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"}

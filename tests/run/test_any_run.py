@@ -12,6 +12,7 @@ from jaxrl.learning.learner import Learner
 from jaxrl.run import evaluation
 from jaxrl.run.checkpoints import CheckpointWriter
 from jaxrl.run.signals import StopRequest
+from jaxrl.sampler.sampler import Sampler
 from tests.helpers import Folder, own, read_lines, write_rows
 from tests.rollout.made_up import MadeUpRounds, random_rows
 
@@ -31,8 +32,8 @@ def seen(monkeypatch):
             raise Interrupted
 
     class Rounds(MadeUpRounds):
-        def __init__(self, roller, weights, version, tokens):
-            super().__init__(version, tokens)
+        def __init__(self, roller, tokens):
+            super().__init__(roller.sampler.version, tokens)
 
         def __call__(self, groups):
             pause()
@@ -56,6 +57,7 @@ def seen(monkeypatch):
 
     monkeypatch.setattr("jaxrl.rollout.roller.Rounds", Rounds)
     monkeypatch.setattr("jaxrl.run.judges.RewardPool", Pool)
+    monkeypatch.setattr(Sampler, "set_params", lambda self, _, v: setattr(self, "version", v))
     monkeypatch.setattr(StopRequest, "check", pause)
     monkeypatch.setattr(Learner, "update", update)
     monkeypatch.setattr(evaluation._BySampling, "evaluate", evaluate)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from jaxrl.sampling import sizes
+from jaxrl.sampler import sizes
 from tests import helpers
 from tests.helpers import Folder, assert_identical, assert_same_to_rounding, finish, flags
 
@@ -80,14 +80,13 @@ def test_a_resume_from_any_step_is_the_unbroken_run(train, unbroken, tmp_path, s
     assert_identical(train(**OPTIONS), unbroken)
 
 
-def test_four_devices_with_few_slots_give_the_same_groups(train, unbroken, capsys, monkeypatch):
-    choose = sizes.choose_sizes  # and a batch that shrinks, as a large model's does
+def test_four_devices_with_few_slots_give_the_same_groups(train, unbroken, monkeypatch):
+    choose = sizes.Sizer.choose_sizes  # and a batch that shrinks, as a large model's does
     monkeypatch.setattr(
-        sizes, "choose_sizes", lambda *a, **k: replace(choose(*a, **k), narrower=(2,))
+        sizes.Sizer, "choose_sizes", lambda *a: replace(choose(*a), decode_widths=(2, 3))
     )
     run = train(devices=4, mesh__tensor=2, rollout__slots_per_replica=3, **OPTIONS)
     assert_same_to_rounding(run, unbroken)
-    assert "20 samples in flight share 6 slots" in capsys.readouterr().err
 
 
 @pytest.mark.pod

@@ -12,7 +12,6 @@ import pytest
 from jaxrl.cli import main
 from jaxrl.errors import InputError, RunError
 from jaxrl.learning import packing
-from jaxrl.sampling import sampler
 from tests import helpers
 from tests.helpers import Folder, agent, finish, finish_all, flags
 
@@ -111,15 +110,13 @@ def test_the_records_and_metrics_tell_of_each_turn(baseline):
 
 
 def test_a_turn_that_continues_reads_only_its_observation(train, options):
-    with (
-        mock.patch.object(sampler, "rebuild_rows", wraps=sampler.rebuild_rows) as rebuilt,
-        mock.patch.object(sampler, "prefill_rows", wraps=sampler.prefill_rows) as prefilled,
-    ):
-        samples = train(**options, run__max_steps=1).samples
+    run = train(**options, run__max_steps=1)
+    samples = run.samples
     pairs = (pair for sample in samples for pair in itertools.pairwise(sample["turns"]))
     new = sum(len(b["prompt_tokens"]) - len(a["prompt_tokens"] + a["tokens"]) for a, b in pairs)
-    assert sum(len(r.tokens) - r.read for c in rebuilt.call_args_list for r in c.args[0]) == new
-    assert sum(len(call.args[0]) for call in prefilled.call_args_list) == 2
+    prompts = sum(len(sample["prompt_tokens"]) - 1 for sample in samples[::4])
+    (metrics,) = helpers.read_lines(run.path / "metrics.jsonl")
+    assert metrics["perf/prefill_tokens"] == prompts + new
 
 
 def test_the_official_client_gives_the_same_tokens_whatever_settings_it_asks_for(

@@ -8,11 +8,11 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxrl.config.paths import locate
-from jaxrl.kernels.backends import Kernels, flash_attention
+from jaxrl.kernels.backends import Kernels, PagedKernel, flash_attention
+from jaxrl.kernels.paged_tpu import tpu_attention
 from jaxrl.kernels.splash import splash_attention
-from jaxrl.kernels.tpu_decode import read_filled_blocks
 from jaxrl.learning import sizes
-from jaxrl.sampling.choice import Choice
+from jaxrl.sampler.sampling import choose_tokens
 from tests import helpers
 from tests.helpers import Folder, assert_same_to_rounding, write_rows
 
@@ -90,7 +90,9 @@ def test_an_accelerators_kernels_and_scanned_layers_give_the_same_run(
     train, tmp_path, monkeypatch, platform
 ):
     kernels = {
-        "tpu": Kernels("splash", splash_attention, "Pallas", read_filled_blocks),
+        "tpu": Kernels(
+            "splash", splash_attention, PagedKernel("Pallas", tpu_attention, tpu_attention)
+        ),
         "gpu": Kernels(
             "cuDNN's stand-in", functools.partial(flash_attention, implementation="xla")
         ),
@@ -116,10 +118,11 @@ def test_an_accelerators_kernels_and_scanned_layers_give_the_same_run(
 @pytest.mark.usefixtures("own_programs")
 @pytest.mark.parametrize("shards", [1, 2, 4])
 def test_the_lengths_of_correct_samples_reach_the_log(train, monkeypatch, shards):
-    def stop_at_100_plus_index(self, logprobs, key, sample_index, position, settings):
-        return jnp.where(position == 99 + sample_index, 2, 5)
+    def stop_at_100_plus_index(logits, params, *rest):
+        _, fields = choose_tokens(logits, params, *rest)
+        return jnp.where(params.key_position == 99 + params.sample_index, 2, 5), fields
 
-    monkeypatch.setattr(Choice, "__call__", stop_at_100_plus_index)
+    monkeypatch.setattr("jaxrl.sampler.runner.choose_tokens", stop_at_100_plus_index)
     run = train(
         devices=shards,
         mesh__data=shards,

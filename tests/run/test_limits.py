@@ -2,14 +2,23 @@ from unittest import mock
 
 import pytest
 
-from jaxrl.errors import Interrupted, RunError
-from jaxrl.kernels.backends import Kernels
-from jaxrl.kernels.decode_attention import read_to_longest
+from jaxrl.errors import InputError, Interrupted, RunError
+from jaxrl.kernels.backends import Kernels, PagedKernel
+from jaxrl.kernels.paged import reference_attention
 from jaxrl.learning.learner import Learner
 from jaxrl.learning.optimizer import learning_rate
+from jaxrl.records import SamplerCounts
 from jaxrl.run.checkpoints import CheckpointWriter
 from jaxrl.run.run import Run
-from tests.helpers import Folder, assert_identical, reward, write_rows
+from jaxrl.run.warnings import of_recomputation
+from tests.helpers import (
+    Folder,
+    assert_identical,
+    assert_same_to_rounding,
+    read_lines,
+    reward,
+    write_rows,
+)
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
 
@@ -166,7 +175,30 @@ def test_an_evaluation_that_scores_nothing_is_an_error(train, tmp_path):
 def test_a_wrong_kernel_shows_as_a_warning(train, monkeypatch, capsys):
     train("right")
     assert "warning" not in capsys.readouterr().err
-    wrong = Kernels(read_cache=lambda q, *rest: read_to_longest(q * 9, *rest))
+    wrong = Kernels(paged=PagedKernel(decode=lambda q, *rest: reference_attention(q * 9, *rest)))
     monkeypatch.setattr("jaxrl.run.layout.choose_kernels", lambda *_: wrong)
     train("wrong")
     assert capsys.readouterr().err.count("the sampler and the trainer differ") == 1
+
+
+def test_a_pool_for_one_longest_sequence_gives_the_same_run(train):
+    options = {"rollout__max_new_tokens": 120, "rollout__samples_per_prompt": 16}
+    large = train("large", **options)
+    small = train("small", **options, rollout__cache_tokens_per_replica=128)
+    assert_same_to_rounding(small, large)
+    preemptions = [step["perf/preemptions"] for step in read_lines(small.path / "metrics.jsonl")]
+    assert min(preemptions) > 0
+    with pytest.raises(InputError, match=r"cache_tokens_per_replica=120 cannot hold the longest"):
+        train("refused", **options, rollout__cache_tokens_per_replica=120)
+
+
+@pytest.mark.parametrize(
+    ("preemptions", "recomputed", "warns"), [(3, 101, True), (3, 100, False), (0, 101, False)]
+)
+def test_a_run_warns_if_preemption_costs_more_than_sampling(preemptions, recomputed, warns):
+    progress = mock.Mock()
+    counts = SamplerCounts(
+        preemptions=preemptions, recomputed_tokens=recomputed, decoded_tokens=100
+    )
+    of_recomputation(progress, counts)
+    assert progress.warn.called == warns

@@ -21,6 +21,7 @@ train/loss train/grad_norm train/learning_rate train/entropy train/kl train/clip
 train/logprob_gap_max train/updates train/skipped_updates data/epoch data/offset data/drawn
 data/trained data/filtered data/failed data/pending perf/step_seconds perf/sample_seconds
 perf/update_seconds perf/tokens_per_second perf/mfu perf/compilations perf/decode_steps
+perf/decode_batch perf/cache_use perf/prefill_tokens perf/preemptions
 train/staleness_max train/staleness_mean train/correction_clip_fraction
 """
 FIELDS = """
@@ -86,19 +87,32 @@ def test_a_chosen_step_is_traced_with_named_phases(run):
     assert all(names[name] for name in ("prefill", "decode", "packing", "gradient", "optimizer"))
 
 
-def test_what_is_compiled_ahead_is_not_compiled_again(train, monkeypatch):
+def compilations_of(run):
+    """By the name of each program, the threads that compiled it during `run()`."""
+
     def listen(event, _, fun_name="", **details):
         if event.endswith("backend_compile_duration"):
             threads.setdefault(fun_name, []).append(threading.current_thread().name)
 
     threads = {}
-    monkeypatch.setattr("jaxrl.run.layout._LARGE", 0)
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        train(devices=2)
+        run()
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+    return threads
+
+
+def test_what_is_compiled_ahead_is_not_compiled_again(train, monkeypatch):
+    monkeypatch.setattr("jaxrl.run.layout._LARGE", 0)
+    threads = compilations_of(lambda: train(devices=2))
     assert threads["jit(_accumulate)"] == threads["jit(apply_update)"] == ["compile ahead"]
+
+
+def test_evaluation_uses_the_programs_of_training(train, tmp_path):
+    held_out = helpers.write_rows(tmp_path / "d", [{"prompt": "1" * 200}] * 30)
+    threads = compilations_of(lambda: train(data__eval=held_out, eval__samples_per_prompt=3))
+    assert len(threads["jit(_decode)"]) == len(threads["jit(_extend)"]) == 1
 
 
 @pytest.mark.parametrize("enabled", [True, False])

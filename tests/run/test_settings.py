@@ -40,6 +40,7 @@ CHANGES = {
     "rollout.top_p": 0.5,
     "rollout.top_k": 2,
     "rollout.slots_per_replica": 2,
+    "rollout.cache_tokens_per_replica": 48,
     "reward.functions": "exact",
     "reward.weights": [2],
     "algorithm.advantage": "group_mean",

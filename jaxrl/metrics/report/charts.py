@@ -25,7 +25,7 @@ _MAIN = {
     "Seconds in a step": r"perf/(sample|update)_seconds",
     "Tokens per second": r"perf/tokens_per_second",
 }
-_SHARE = r".*/(pass@\d+|accuracy|uniform_groups|truncated|mfu|\w*clip_fraction)"
+_SHARE = r".*/(pass@\d+|accuracy|uniform_groups|truncated|mfu|cache_use|\w*clip_fraction)"
 
 Curves = Mapping[str, np.ndarray]
 """A metric's name to its rows of step and value."""

@@ -1,0 +1,170 @@
+"""Paged attention for Hopper GPUs (H100, H200), as a Mosaic GPU kernel.
+
+One thread block takes one key-value head of one run. The copy engine brings the run's pages into
+shared memory, a tile of 64 tokens at a time, while the tensor cores work on the tile before.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxrl.kernels.attention import MASKED, soft_cap
+from jaxrl.kernels.paged import Attended, Pages, Queries, Runs
+
+MAX_ROWS = 64
+"""The rows of one tensor-core product. Those that a run does not use are computed and ignored."""
+HEAD_DIMS = (64, 128, 256)
+
+_TILE_TOKENS = 64
+_STAGES = 2
+_ROW_MULTIPLE = 8
+_OUTPUT_COLUMNS = 128
+"""A wider head is multiplied in parts, so that its sums fit in the registers."""
+
+
+def hopper_attention(
+    q: Queries, cache: Pages, runs: Runs, cap: float | None, *, interpret: Any = None
+) -> Attended:
+    run_count, heads, rows, dim = q.shape
+    page_tokens = cache.shape[2]
+    tile_pages = _TILE_TOKENS // page_tokens
+    copied_rows = pl.cdiv(rows, _ROW_MULTIPLE) * _ROW_MULTIPLE
+    part_columns = min(dim, _OUTPUT_COLUMNS)
+    matrix_layout = plgpu.Layout.WGMMA
+    row_layout = matrix_layout.reduce(1)
+
+    def across(column: Array, width: int) -> Array:
+        return jax.lax.broadcast_in_dim(column, (MAX_ROWS, width), [0])
+
+    def product(left: Any, right: Any, width: int) -> Array:
+        def multiply(accumulator: Any) -> Array:
+            plgpu.wgmma(accumulator, left, right)
+            return accumulator[...]
+
+        return pl.run_scoped(multiply, plgpu.ACC((MAX_ROWS, width), jnp.float32))
+
+    def attend_run(run: Array, page_count: Array, inputs: Any, outputs: Any, scratch: Any) -> None:
+        q_ref, cache_ref, pages_ref, offset_ref, _, *bound_refs = inputs
+        q_smem, weights_smem, tiles_smem, logsumexp_smem, q_barrier, tile_barriers = scratch
+        head = jax.lax.axis_index("head")
+        offset = offset_ref[run]
+        tile_count = jax.lax.div(page_count + tile_pages - 1, tile_pages)
+        used_rows = pl.ds(0, copied_rows)
+
+        def fetch(tile: Any, stage: Any) -> None:
+            @pl.when(tile < tile_count)
+            def _() -> None:
+                # A short last tile repeats its last page, so that it holds no stale NaN.
+                pages = [
+                    pages_ref[offset + jnp.minimum(tile * tile_pages + index, page_count - 1)]
+                    for index in range(tile_pages)
+                ]
+                for index, page in enumerate(pages):
+                    target = tiles_smem.at[stage, pl.ds(index * page_tokens, page_tokens)]
+                    plgpu.copy_gmem_to_smem(
+                        cache_ref.at[page, head], target, tile_barriers.at[stage]
+                    )
+
+        plgpu.copy_gmem_to_smem(q_ref.at[run, head], q_smem.at[used_rows], q_barrier)
+        for stage in range(_STAGES):
+            fetch(stage, stage)
+        end, *first = (_load(ref.at[run], row_layout) for ref in bound_refs)
+        plgpu.barrier_wait(q_barrier)
+
+        def add_tile(tile: Array, state: Any) -> Any:
+            parts, old_peak, total = state
+            stage = jax.lax.rem(tile, _STAGES)
+            plgpu.barrier_wait(tile_barriers.at[stage])
+            keys = tiles_smem.at[stage, :, pl.ds(0, dim)]
+            scores = product(q_smem, keys.transpose((1, 0)), _TILE_TOKENS)
+            scores = soft_cap(scores * dim**-0.5, cap) * math.log2(math.e)
+            column = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1)
+            place = plgpu.layout_cast(column, matrix_layout) + tile * _TILE_TOKENS
+            scores = jnp.where(place < across(end, _TILE_TOKENS), scores, MASKED)
+            if first:
+                scores = jnp.where(place >= across(first[0], _TILE_TOKENS), scores, MASKED)
+            peak = jnp.maximum(old_peak, scores.max(axis=1))
+            weights = jnp.exp2(scores - across(peak, _TILE_TOKENS))
+            decay = jnp.exp2(old_peak - peak)
+            weights_smem[...] = weights.astype(q.dtype)
+            plgpu.commit_smem()
+            new_parts = []
+            for index, part in enumerate(parts):
+                values = tiles_smem.at[stage, :, pl.ds(dim + index * part_columns, part_columns)]
+                added = product(weights_smem, values, part_columns)
+                new_parts.append(part * across(decay, part_columns) + added)
+            plgpu.commit_smem()  # Every warp has now read the tile, so it may be replaced.
+            fetch(tile + _STAGES, stage)
+            return new_parts, peak, total * decay + weights.sum(axis=1)
+
+        zeros = plgpu.layout_cast(jnp.zeros((MAX_ROWS, part_columns), jnp.float32), matrix_layout)
+        empty = (
+            [zeros] * (dim // part_columns),
+            plgpu.layout_cast(jnp.full(MAX_ROWS, MASKED, jnp.float32), row_layout),
+            plgpu.layout_cast(jnp.zeros(MAX_ROWS, jnp.float32), row_layout),
+        )
+        parts, peak, total = jax.lax.fori_loop(0, tile_count, add_tile, empty)
+
+        # The queries are no longer needed, so the output leaves through their buffer.
+        for index, part in enumerate(parts):
+            normalised = part * across(1 / total, part_columns)
+            q_smem[:, pl.ds(index * part_columns, part_columns)] = normalised.astype(q.dtype)
+        logsumexp_smem[...] = peak * math.log(2) + jnp.log(total)
+        plgpu.commit_smem()
+        output_ref, logsumexp_ref = outputs
+        plgpu.copy_smem_to_gmem(q_smem.at[used_rows], output_ref.at[run, head])
+        plgpu.copy_smem_to_gmem(logsumexp_smem.at[used_rows], logsumexp_ref.at[run, head])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    bounds = [runs.end] if runs.first is None else [runs.end, runs.first]
+    arguments = [
+        jnp.pad(q, ((0, 0), (0, 0), (0, copied_rows - rows), (0, 0))),
+        cache,
+        runs.pages,
+        runs.offset,
+        runs.page_count,
+        *(jnp.pad(bound, ((0, 0), (0, MAX_ROWS - rows))) for bound in bounds),
+    ]
+
+    def kernel(*refs: Any) -> None:
+        inputs = refs[: len(arguments)]
+        outputs = refs[len(arguments) : len(arguments) + 2]
+        scratch = refs[len(arguments) + 2 :]
+        run = jax.lax.axis_index("run")
+        page_count = inputs[4][run]
+        pl.when(page_count > 0)(lambda: attend_run(run, page_count, inputs, outputs, scratch))
+
+    swizzled = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+    output, logsumexp = plgpu.kernel(
+        kernel,
+        out_type=[
+            jax.ShapeDtypeStruct((run_count, heads, copied_rows, dim), q.dtype),
+            jax.ShapeDtypeStruct((run_count, heads, copied_rows), jnp.float32),
+        ],
+        scratch_types=[
+            plgpu.SMEM((MAX_ROWS, dim), q.dtype, transforms=swizzled),
+            plgpu.SMEM((MAX_ROWS, _TILE_TOKENS), q.dtype, transforms=swizzled),
+            plgpu.SMEM((_STAGES, _TILE_TOKENS, 2 * dim), q.dtype, transforms=swizzled),
+            plgpu.SMEM((MAX_ROWS,), jnp.float32),
+            plgpu.Barrier(),
+            plgpu.Barrier(num_arrivals=tile_pages, num_barriers=_STAGES),
+        ],
+        grid=(run_count, heads),
+        grid_names=("run", "head"),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        interpret=interpret,
+    )(*arguments)
+    return Attended(output=output[:, :, :rows], logsumexp=logsumexp[:, :, :rows])
+
+
+def _load(ref: Any, layout: Any) -> Array:
+    """Read global memory into registers. Before jax 0.11, `load` insists on an index."""
+    index = [()] if jax.__version_info__ < (0, 11) else []
+    return plgpu.load(ref, *index, layout=layout, optimized=False)

@@ -1,0 +1,308 @@
+"""The model runner: the sampler's programs on the devices.
+
+`extend` computes the keys and values of known tokens, and `decode` samples new ones. A sequence's
+last known token is left to `decode`, so its first new token is made like any other and `extend`
+needs no output head. Each program is written for one device, under `shard_map`.
+"""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Int
+
+from jaxrl.kernels.backends import PagedKernel
+from jaxrl.kernels.logprobs import Distribution
+from jaxrl.kernels.matmul import project
+from jaxrl.kernels.paged import PagedAttention
+from jaxrl.models.model import Model, Weights
+from jaxrl.parallel.mesh import platform, put_batch, replicated, sharding, true_precision
+from jaxrl.sampler import batches, kv_cache
+from jaxrl.sampler.attention import PagedLayers, attend
+from jaxrl.sampler.batches import CopyBatch, DecodeBatch, Dispatch, ExtendBatch
+from jaxrl.sampler.kv_cache import CacheSpec, KVCache
+from jaxrl.sampler.sampling import RowParams, Truncation, choose_tokens
+from jaxrl.sampler.sizes import SamplerSizes
+
+Abstract = dict[str, jax.ShapeDtypeStruct]
+
+
+class Program(NamedTuple):
+    """A jitted function, and the shapes and shardings of its arguments."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+
+
+class DeviceState(NamedTuple):
+    """What stays on the devices from one dispatch to the next."""
+
+    cache: KVCache
+    last_tokens: Int[Array, " slots"]
+    """Of each row of the last decode batch; -1 if it has stopped."""
+
+
+class Sampled(NamedTuple):
+    """The tokens of one dispatch. Every host gets those of all replicas."""
+
+    tokens: Int[Array, "batch steps"]
+    counts: Int[Array, " batch"]
+    stopped: Bool[Array, " batch"]
+    fields: dict[str, Array]
+    """By row and step, like `tokens`."""
+
+
+class ModelRunner:
+    """Compiles and launches the programs. It holds no weights and no cache."""
+
+    def __init__(
+        self,
+        model: Model,
+        held: Abstract,
+        mesh: Mesh,
+        dtype: str,
+        kernel: PagedKernel,
+        sizes: SamplerSizes,
+        distribution: Distribution,
+        truncation: Truncation,
+        stop_ids: tuple[int, ...],
+    ) -> None:
+        """`held` describes the weights as training holds them."""
+        self.mesh = mesh
+        self.sizes = sizes
+        self.truncation = truncation
+        self.cache_spec = CacheSpec.of(model.architecture, mesh.shape["tensor"], dtype)
+        self._model = model
+        self._dtype = dtype
+        self._kernel = kernel
+        self._distribution = distribution
+        self._stop_ids = stop_ids
+        self._compiled: dict[Any, Any] = {}
+
+        def cast_weights(weights: Weights) -> Weights:
+            return model.for_sampling(weights, mesh, dtype)
+
+        self._weights = {
+            name: cast.update(sharding=sharding(mesh, cast.shape, model.declarations[name].axes))
+            for name, cast in jax.eval_shape(cast_weights, held).items()
+        }
+        # Weights that have the right type and place already are used as they are.
+        self._moved = {n: x for n, x in held.items() if not _is_alike(x, self._weights[n])}
+        self.copied_weights = {name: self._weights[name] for name in self._moved}
+        self._cast = jax.jit(cast_weights, out_shardings=_shardings(self.copied_weights))
+
+        self._by_replica = sharding(mesh, [mesh.size], ("batch",))
+        slots = mesh.shape["replica"] * sizes.decode_widths[-1]
+        cache: Any = self.cache_spec.abstract(mesh, sizes.pages, sizes.page_tokens)
+        last_tokens: Any = jax.ShapeDtypeStruct((slots,), jnp.int32, sharding=self._by_replica)
+        self.abstract_state: Any = DeviceState(cache=cache, last_tokens=last_tokens)
+        self._functions = {
+            ExtendBatch: self._jit(self._extend, results=None),
+            CopyBatch: self._jit(self._copy_pages, results=None),
+            DecodeBatch: self._jit(self._decode, results=replicated(mesh)),
+        }
+
+    def programs(self) -> dict[str, Program]:
+        """Every program by name, with its bucket, such as `decode_256`."""
+        programs = {name: self._program(batch) for name, batch in self._empty_batches().items()}
+        if self._moved:
+            programs["cast"] = Program(self._cast, (self._moved,))
+        return programs
+
+    def compile(self) -> None:
+        """Compile every bucket now: a GPU's compiler needs memory that the pool will take."""
+        if self._compiled:
+            return
+        lowered = {_bucket(batch): self._lower(batch) for batch in self._empty_batches().values()}
+        # Processes on CPUs must compile in one order.
+        with ThreadPoolExecutor(1 if platform(self.mesh) == "cpu" else 8) as pool:
+            compiled = pool.map(lambda program: program.compile(), lowered.values())
+            self._compiled = dict(zip(lowered, compiled, strict=True))
+
+    def cast(self, weights: Weights) -> Weights:
+        """The weights in the compute type and the sampler's layout."""
+        moved = {name: weights[name] for name in self._moved}
+        return weights | jax.block_until_ready(self._cast(moved)) if moved else weights
+
+    def new_state(self) -> DeviceState:
+        cache, last_tokens = self.abstract_state
+        return DeviceState(
+            cache=[kv_cache.allocate(self.mesh, like) for like in cache],
+            last_tokens=put_batch(self.mesh, np.zeros(last_tokens.shape, np.int32)),
+        )
+
+    def launch(
+        self, weights: Weights, state: DeviceState, dispatch: Dispatch
+    ) -> tuple[DeviceState, Sampled]:
+        """Start the programs of a dispatch, and return without waiting for them."""
+        with jax.profiler.TraceAnnotation("prefill"):
+            for batch in (*dispatch.extends, *dispatch.copies):
+                state, _ = self._run(weights, state, batch)
+        return self._run(weights, state, dispatch.decode)
+
+    def _empty_batches(self) -> dict[str, Any]:
+        sizes = self.sizes
+        nothing: list[list[Any]] = [[]] * self.mesh.shape["replica"]
+        return {
+            **{f"extend_{n}": batches.extend_batch(nothing, sizes, n) for n in sizes.extend_widths},
+            "copy_pages": batches.copy_batch(nothing, sizes),
+            **{f"decode_{n}": batches.decode_batch(nothing, sizes, n) for n in sizes.decode_widths},
+        }
+
+    def _program(self, batch: Any) -> Program:
+        abstract = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._by_replica), batch
+        )
+        return Program(self._functions[type(batch)], (self._weights, self.abstract_state, abstract))
+
+    def _lower(self, batch: Any) -> Any:
+        function, arguments = self._program(batch)
+        return function.lower(*arguments)
+
+    def _run(self, weights: Weights, state: DeviceState, batch: Any) -> Any:
+        bucket = _bucket(batch)
+        if bucket not in self._compiled:  # Its list of pages is longer than any before.
+            self._compiled[bucket] = self._lower(batch).compile()
+        return self._compiled[bucket](weights, state, put_batch(self.mesh, batch))
+
+    def _jit(self, function: Callable[..., Any], results: Any) -> Any:
+        """Run `function(weights, state, batch)` on each device. It returns a state and results."""
+        state = _shardings(self.abstract_state)
+        inputs = _shardings(self._weights), state, self._by_replica
+        per_device = jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=jax.tree.map(lambda target: target.spec, inputs),
+            out_specs=jax.tree.map(lambda target: target.spec, (state, self._by_replica)),
+            check_vma=False,
+        )
+
+        @functools.wraps(function)
+        def precise(*arguments: Any) -> Any:
+            with true_precision(self.mesh, self._dtype):
+                return per_device(*arguments)
+
+        return jax.jit(precise, out_shardings=(state, results), donate_argnums=1)
+
+    def _forward(
+        self,
+        kernel: PagedAttention,
+        weights: Weights,
+        cache: KVCache,
+        batch: ExtendBatch | DecodeBatch,
+        tokens: Array,
+        positions: Array,
+    ) -> tuple[Array, KVCache]:
+        architecture = self._model.architecture
+        query_group = architecture.num_attention_heads // self.cache_spec.kv_heads
+        layers = PagedLayers(
+            self.cache_spec, cache, batch.access, batch.positions, positions, query_group
+        )
+        decoder = self._model.bind(weights)
+        paged = functools.partial(attend, kernel)
+        hidden = decoder(tokens, positions, paged, layers, dtype=self._dtype)
+        return hidden, layers.cache
+
+    def _extend(
+        self, weights: Weights, state: DeviceState, batch: ExtendBatch
+    ) -> tuple[DeviceState, None]:
+        _, cache = self._forward(
+            self._kernel.extend, weights, state.cache, batch, batch.tokens, batch.positions
+        )
+        return state._replace(cache=cache), None
+
+    def _copy_pages(
+        self, weights: Weights, state: DeviceState, batch: CopyBatch
+    ) -> tuple[DeviceState, None]:
+        cache = [x.at[batch.targets].set(x[batch.sources], mode="drop") for x in state.cache]
+        return state._replace(cache=cache), None
+
+    def _decode(
+        self, weights: Weights, state: DeviceState, batch: DecodeBatch
+    ) -> tuple[DeviceState, Sampled]:
+        Carry = tuple[Array, KVCache, Array, Sampled]
+        head = self._model.bind(weights).head
+
+        def is_running(index: Array, tokens: Array) -> Array:
+            return (index < batch.steps) & (tokens >= 0)
+
+        def step(carry: Carry) -> Carry:
+            index, cache, tokens, sampled = carry
+            running = is_running(index, tokens)
+            positions = jnp.where(running, batch.positions + index, -1)
+            hidden, cache = self._forward(
+                self._kernel.decode, weights, cache, batch, jnp.maximum(tokens, 0), positions
+            )
+            params = batch.params._replace(key_position=batch.params.key_position + index)
+            chosen, fields = self._choose(project(hidden, head, jnp.float32), params)
+            stops = running & jnp.isin(chosen, jnp.array(self._stop_ids, jnp.int32))
+            sampled = Sampled(
+                tokens=sampled.tokens.at[:, index].set(chosen),
+                counts=sampled.counts + running,
+                stopped=sampled.stopped | stops,
+                fields={n: sampled.fields[n].at[:, index].set(x) for n, x in fields.items()},
+            )
+            return (
+                index + 1,
+                cache,
+                jnp.where(stops, -1, jnp.where(running, chosen, tokens)),
+                sampled,
+            )
+
+        steps = self.sizes.dispatch_steps
+        width = len(batch.tokens)
+        empty = Sampled(
+            tokens=jnp.zeros((width, steps), jnp.int32),
+            counts=jnp.zeros(width, jnp.int32),
+            stopped=jnp.zeros(width, bool),
+            fields={n: jnp.zeros((width, steps), jnp.float32) for n in ("logprobs", "entropies")},
+        )
+        carried = state.last_tokens[batch.previous_rows]
+        tokens = jnp.where(batch.previous_rows >= 0, carried, batch.tokens)
+        start = jnp.int32(0), state.cache, tokens, empty
+        # On a GPU the host would drive a loop that can end early. And where a loop has
+        # collectives, all devices must make the same turns.
+        if platform(self.mesh) == "cpu" and self.mesh.shape["tensor"] == 1:
+            end = jax.lax.while_loop(lambda c: is_running(c[0], c[2]).any(), step, start)
+        else:
+            end = jax.lax.fori_loop(0, steps, lambda _, carry: step(carry), start)
+        _, cache, tokens, sampled = end
+        return DeviceState(cache, state.last_tokens.at[:width].set(tokens)), sampled
+
+    def _choose(self, logits: Array, params: RowParams) -> tuple[Array, dict[str, Array]]:
+        """Choose tokens from logits of which this device may have only a part."""
+        width, vocabulary = logits.shape
+        if vocabulary == self._model.architecture.vocab_size:
+            return choose_tokens(logits, params, self._distribution, self.truncation)
+
+        # Trade a part of the vocabulary for all rows against all of it for a part of the rows.
+        devices = self.mesh.shape["tensor"]
+
+        def by_device(array: Array) -> Array:
+            array = jnp.pad(array, [(0, -width % devices)] + [(0, 0)] * (array.ndim - 1))
+            return array.reshape(devices, -1, *array.shape[1:])
+
+        logits = jax.lax.all_to_all(by_device(logits), "tensor", 0, 1)
+        own_params = jax.tree.map(lambda x: by_device(x)[jax.lax.axis_index("tensor")], params)
+        chosen = choose_tokens(
+            logits.reshape(len(logits), -1), own_params, self._distribution, self.truncation
+        )
+        return jax.tree.map(lambda x: x[:width], jax.lax.all_gather(chosen, "tensor", tiled=True))
+
+
+def _bucket(batch: Any) -> Any:
+    return type(batch), *(array.shape for array in jax.tree.leaves(batch))
+
+
+def _shardings(tree: Any) -> Any:
+    return jax.tree.map(lambda abstract: abstract.sharding, tree)
+
+
+def _is_alike(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct) -> bool:
+    same_type = (a.shape, a.dtype) == (b.shape, b.dtype)
+    return same_type and a.sharding.is_equivalent_to(b.sharding, a.ndim)

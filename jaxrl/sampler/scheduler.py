@@ -1,0 +1,321 @@
+"""The scheduler: which sequences run in the next dispatch, and on which replica.
+
+It is pure bookkeeping, reads no clock, and is the same on every host. It admits a sequence when
+the pool has pages for it, and preempts the newest when the pool runs out. A preempted sequence is
+computed again later, and gets the same tokens, because their random keys are the same.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl.records import SamplerCounts, StopReason
+from jaxrl.sampler.block_manager import Allocation, BlockManager, PageTable
+from jaxrl.sampler.sequence import Output, Request, Sequence
+from jaxrl.sampler.sizes import SamplerSizes
+from jaxrl.sampler.stop_strings import StopStrings
+
+_RESERVED_SHARE = 0.7
+"""Of the expected length of a reply. Pages for that much are kept back for each that runs."""
+_GUESS_WEIGHT = 16
+"""The first guess at that length counts as much as this many finished replies."""
+_FIRST_BATCH = 128
+"""The guess is small enough for this many sequences to start, however high their limit is."""
+
+
+class Extension(NamedTuple):
+    """Known tokens whose keys and values must be computed."""
+
+    tokens: np.ndarray
+    start: int
+    """The position of the first."""
+    tables: list[PageTable]
+
+
+class Row(NamedTuple):
+    """A sequence's part in a decode dispatch."""
+
+    sequence: Sequence
+    position: int
+    steps: int
+    previous_row: int
+    """Its row in the dispatch that is still running, which has its last token; or else -1."""
+    tables: list[PageTable]
+    """They change at the next call of the scheduler."""
+
+
+@dataclass
+class Schedule:
+    """A replica's part of a dispatch, in the order in which it is carried out."""
+
+    extensions: list[Extension] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+
+
+class Decoded(NamedTuple):
+    """What a dispatch gave. The first two axes of each array are the replica and the row."""
+
+    tokens: np.ndarray
+    counts: np.ndarray
+    stopped: np.ndarray
+    """Whether the last of the row's `counts` tokens is a stop token."""
+    fields: Mapping[str, np.ndarray]
+
+
+@dataclass
+class _Replica:
+    blocks: BlockManager
+    waiting: deque[Sequence] = field(default_factory=deque)
+    running: dict[Sequence, Allocation] = field(default_factory=dict)
+    """In the order of their admission."""
+    free_slots: int = 0
+    reserved_pages: int = 0
+
+
+class Scheduler:
+    """The sequences and pages of all replicas, for one version of the weights."""
+
+    def __init__(
+        self, sizes: SamplerSizes, replicas: int, stop_strings: StopStrings | None = None
+    ) -> None:
+        self.counts = SamplerCounts()
+        self._sizes = sizes
+        self._stop_strings = stop_strings
+        self._replicas = [
+            _Replica(BlockManager(sizes.pages, sizes.page_tokens, sizes.windows))
+            for _ in range(replicas)
+        ]
+        self._sequences: dict[int, Sequence] = {}
+        self._new_groups: deque[list[Sequence]] = deque()
+        self._replica_of_group: dict[int, _Replica] = {}
+        self._ended = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._sequences)
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._new_groups) or any(replica.waiting for replica in self._replicas)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        """Queue requests. Those of one group must follow one another."""
+        sequences: dict[int, Sequence] = {}
+        for request in requests:
+            if request.sample_index in sequences or request.sample_index in self._sequences:
+                raise ValueError(f"Sample {request.sample_index} is being sampled already.")
+            sequences[request.sample_index] = self._new_sequence(request)
+        self._sequences |= sequences
+        returning = []
+        for group, members in itertools.groupby(sequences.values(), lambda s: s.request.group):
+            if group is None:
+                self._new_groups.extend([member] for member in members)
+            elif group in self._replica_of_group:
+                returning += [(self._replica_of_group[group], member) for member in members]
+            else:
+                self._new_groups.append(list(members))
+        # Those whose pages are still there go first, before the others can evict them.
+        for replica, sequence in sorted(returning, key=lambda pair: self._is_evicted(*pair)):
+            replica.waiting.append(sequence)
+
+    def cancel(self, sample_index: int) -> None:
+        """Drop a request, if it has not ended. It gives no further output."""
+        sequence = self._sequences.get(sample_index)
+        if sequence is None:
+            return
+        for replica in self._replicas:
+            if sequence in replica.running or sequence in replica.waiting:
+                self._end(replica, sequence, keeps_pages=sequence.request.keeps_pages)
+                return
+        groups = ([s for s in group if s is not sequence] for group in self._new_groups)
+        self._new_groups = deque(filter(None, groups))
+        del self._sequences[sample_index]
+
+    def schedule(self) -> list[Schedule] | None:
+        """Plan the next dispatch of each replica, or return None if no sequence can advance.
+
+        The dispatch before it may still be running: its sequences are assumed not to stop.
+        """
+        schedules = [Schedule() for _ in self._replicas]
+        has_room = []
+        for replica, schedule in zip(self._replicas, schedules, strict=True):
+            if self._grow_running(replica) and self._admit_waiting(replica, schedule):
+                has_room.append((replica, schedule))
+        while self._new_groups and has_room:
+            emptiest = max(range(len(has_room)), key=lambda index: has_room[index][0].free_slots)
+            replica, schedule = has_room[emptiest]
+            replica.waiting.extend(self._new_groups.popleft())
+            group = replica.waiting[0].request.group
+            if group is not None:
+                self._replica_of_group[group] = replica
+            if not self._admit_waiting(replica, schedule):
+                del has_room[emptiest]
+        for replica, schedule in zip(self._replicas, schedules, strict=True):
+            self._fill_rows(replica, schedule)
+        return schedules if any(schedule.rows for schedule in schedules) else None
+
+    def update(self, schedules: list[Schedule], decoded: Decoded) -> list[Output]:
+        """Take in the tokens of a dispatch, and return the outputs that are due."""
+        outputs = []
+        self.counts.decode_steps += int(decoded.counts.max())
+        for number, replica in enumerate(self._replicas):
+            all_tokens = decoded.tokens[number].tolist()
+            counts = decoded.counts[number].tolist()
+            for index, row in enumerate(schedules[number].rows):
+                sequence = row.sequence
+                sequence.in_flight -= row.steps
+                if sequence.has_ended:
+                    continue
+                tokens, stop_reason = self._cut(
+                    sequence, all_tokens[index][: counts[index]], decoded.stopped[number, index]
+                )
+                fields = {
+                    name: values[number, index, : len(tokens)]
+                    for name, values in decoded.fields.items()
+                }
+                sequence.append(tokens, fields)
+                self.counts.decoded_tokens += len(tokens)
+                if stop_reason or len(sequence.tokens) == sequence.goal:
+                    keeps_pages = sequence.request.keeps_pages or not stop_reason
+                    self._end(replica, sequence, keeps_pages=keeps_pages)
+                if sequence.has_ended or sequence.request.streams:
+                    outputs.append(sequence.take_output(stop_reason, like=fields))
+        return outputs
+
+    def _new_sequence(self, request: Request) -> Sequence:
+        sequence = Sequence(request)
+        if not request.prompt or sequence.goal <= sequence.start:
+            raise ValueError(f"Sample {request.sample_index} has no prompt, or no token to gain.")
+        self._sizes.check_holds(sequence.limit, f"sample {request.sample_index}")
+        return sequence
+
+    def _is_evicted(self, replica: _Replica, sequence: Sequence) -> bool:
+        digests = replica.blocks.digests(sequence.tokens)
+        return 2 * replica.blocks.cached_pages(digests) < len(digests)
+
+    def _steps(self, sequence: Sequence) -> int:
+        return min(self._sizes.dispatch_steps, sequence.unscheduled)
+
+    def _grow_running(self, replica: _Replica) -> bool:
+        """Give the running sequences their next pages. Return whether none had to be preempted."""
+        all_fit = True
+        for sequence, allocation in list(replica.running.items()):
+            length = sequence.position + self._steps(sequence)
+            while sequence in replica.running and not replica.blocks.grow(allocation, length):
+                newest = next(reversed(replica.running))
+                self._free(replica, newest, keeps_pages=True)
+                replica.waiting.appendleft(newest)
+                newest.was_preempted = True
+                self.counts.preemptions += 1
+                all_fit = False
+        active = [sequence for sequence in replica.running if sequence.unscheduled]
+        replica.free_slots = self._sizes.slots - len(active)
+        if replica.waiting or self._new_groups:
+            replica.reserved_pages = sum(self._reserve(replica, sequence) for sequence in active)
+        return all_fit
+
+    def _reserve(self, replica: _Replica, sequence: Sequence) -> int:
+        """The pages to keep back for a sequence's growth, so that preemption stays rare.
+
+        The expected length is the tokens sampled so far over the replies that have ended, which
+        allows for those that are still going on.
+        """
+        most = sequence.goal - sequence.start
+        guess = min(most / 4, self._sizes.cache_tokens / _FIRST_BATCH)
+        sampled = _RESERVED_SHARE * self.counts.decoded_tokens + _GUESS_WEIGHT * guess
+        final_length = sequence.start + min(most, int(sampled / (self._ended + _GUESS_WEIGHT)))
+        length = sequence.position + self._steps(sequence)
+        return replica.blocks.growth(length, final_length) if final_length > length else 0
+
+    def _admit_waiting(self, replica: _Replica, schedule: Schedule) -> bool:
+        """Start waiting sequences in their order. Return whether there is room for more."""
+        while replica.waiting and replica.free_slots:
+            sequence = replica.waiting[0]
+            if sequence.in_flight:  # It was preempted, and its last tokens are not back yet.
+                return False
+            known = sequence.tokens[:-1]
+            reserved_pages = replica.reserved_pages + self._reserve(replica, sequence)
+            allocation = replica.blocks.allocate(
+                known,
+                length=len(known) + self._steps(sequence),
+                spare_pages=reserved_pages if replica.running else 0,
+            )
+            if allocation is None:
+                return False
+            replica.running[replica.waiting.popleft()] = allocation
+            replica.free_slots -= 1
+            replica.reserved_pages = reserved_pages
+
+            start = allocation.cached_tokens
+            schedule.copies += allocation.copies
+            if start < len(known):
+                tables = [PageTable(list(table.pages), table.first) for table in allocation.tables]
+                schedule.extensions.append(Extension(np.asarray(known[start:]), start, tables))
+                self._count_prefill(sequence, start)
+        return replica.free_slots > 0
+
+    def _count_prefill(self, sequence: Sequence, start: int) -> None:
+        count = sequence.position - start
+        self.counts.prefill_tokens += count
+        if sequence.was_preempted:
+            self.counts.preempted_tokens += count
+            self.counts.recomputed_tokens += count
+        else:
+            self.counts.recomputed_tokens += max(0, sequence.computed_before - start)
+
+    def _fill_rows(self, replica: _Replica, schedule: Schedule) -> None:
+        page_tokens = self._sizes.page_tokens
+        unused_tokens = 0
+        for sequence, allocation in replica.running.items():
+            replica.blocks.settle(allocation, len(sequence.tokens) - 1)
+            steps = self._steps(sequence)
+            unused_tokens += allocation.tables[0].end * page_tokens - sequence.position - steps // 2
+            unused_tokens += allocation.copied_tokens
+            if not steps:
+                continue
+            row = Row(
+                sequence=sequence,
+                position=sequence.position,
+                steps=steps,
+                previous_row=sequence.row if sequence.in_flight else -1,
+                tables=allocation.tables,
+            )
+            sequence.row = len(schedule.rows)
+            sequence.in_flight += steps
+            schedule.rows.append(row)
+        if schedule.rows:
+            held_tokens = replica.blocks.held * page_tokens
+            self.counts.held_tokens += held_tokens
+            self.counts.live_tokens += held_tokens - unused_tokens * len(self._sizes.windows)
+
+    def _cut(
+        self, sequence: Sequence, tokens: list[int], has_stop_token: bool
+    ) -> tuple[list[int], StopReason | None]:
+        """The new tokens up to any stop string, and the reason if they finish the reply."""
+        if self._stop_strings:
+            reply_start = len(sequence.request.prompt)
+            start = max(reply_start, len(sequence.tokens) - self._stop_strings.context_tokens)
+            count = self._stop_strings.find(sequence.tokens[start:].tolist(), tokens)
+            if count is not None:
+                return tokens[:count], "stop"
+        if has_stop_token:
+            return tokens, "stop"
+        return tokens, "length" if len(sequence.tokens) + len(tokens) == sequence.limit else None
+
+    def _free(self, replica: _Replica, sequence: Sequence, keeps_pages: bool) -> None:
+        known = sequence.tokens[:-1] if keeps_pages else None
+        replica.blocks.free(replica.running.pop(sequence), known)
+
+    def _end(self, replica: _Replica, sequence: Sequence, keeps_pages: bool) -> None:
+        if sequence in replica.running:
+            self._free(replica, sequence, keeps_pages)
+        else:
+            replica.waiting.remove(sequence)
+        sequence.has_ended = True
+        self._ended += 1
+        del self._sequences[sequence.request.sample_index]

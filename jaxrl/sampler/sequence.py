@@ -1,0 +1,124 @@
+"""What the sampler is asked, what it answers, and its record of a sample in between."""
+
+from array import array
+from collections.abc import Mapping
+from collections.abc import Sequence as Tokens
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxrl.records import Response, StopReason
+
+_POSITIONS_PER_CALL = 1 << 20
+"""Part of what a seed means. An episode's first turn has the random keys of a single answer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How a reply's tokens are chosen."""
+
+    key: tuple[int, int]
+    """A raw Threefry key. A token depends on it, the sample's index, the turn and the position."""
+    max_new_tokens: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 is no limit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One reply to sample: a single answer, or a turn of an episode."""
+
+    sample_index: int
+    prompt: Tokens[int]
+    params: SamplingParams
+    reply: Tokens[int] = ()
+    """The tokens that a half-sampled reply has already."""
+    budget: int | None = None
+    """If set, the reply pauses after this many more tokens, and a later request goes on with it."""
+    group: int | None = None
+    """Requests of one group go to one replica, so that they share its pages."""
+    turn: int = 0
+    computed_before: int = 0
+    """The tokens that it shares with an earlier turn. Only the counts of work read this."""
+    keeps_pages: bool = False
+    """Whether a later prompt may begin with this reply, so that its pages should stay cached."""
+    streams: bool = False
+    """Whether to get an output after each dispatch, and not only at the end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """The tokens that a request has gained since its last output."""
+
+    sample_index: int
+    tokens: np.ndarray
+    fields: dict[str, np.ndarray]
+    """Arrays with an entry for each token: `logprobs`, `entropies` and `policy_versions`."""
+    stop_reason: StopReason | None
+    """None if the reply is not finished."""
+
+    def as_response(self) -> Response:
+        return Response(
+            sample_index=self.sample_index,
+            tokens=self.tokens,
+            stop_reason=self.stop_reason,
+            **self.fields,  # type: ignore[arg-type]
+        )
+
+
+class Sequence:
+    """A request from its submission to its last output."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = array("i", request.prompt)
+        self.tokens.extend(request.reply)
+        self.start = len(self.tokens)
+        self.limit = len(request.prompt) + request.params.max_new_tokens
+        self.goal = min(self.limit, self.start + (request.budget or self.limit))
+        """The length at which the request ends, unless the reply stops first."""
+        self.key_offset = request.turn * _POSITIONS_PER_CALL + 1 - len(request.prompt)
+        """Added to the position of the token that is read, it selects the next token's key."""
+        self.in_flight = 0
+        """Tokens that have been scheduled, and have not yet come back from the device."""
+        self.row = -1
+        """Its row in the last decode batch that held it."""
+        self.computed_before = self.start - 1 if len(request.reply) else request.computed_before
+        """How many of its tokens were computed for earlier requests."""
+        self.was_preempted = False
+        self.has_ended = False
+        self._reported = self.start
+        self._fields: dict[str, bytearray] = {}
+
+    @property
+    def position(self) -> int:
+        """That of the token to read next. All tokens before it are cached, or about to be."""
+        return len(self.tokens) + self.in_flight - 1
+
+    @property
+    def unscheduled(self) -> int:
+        """The most tokens that later dispatches can add."""
+        return self.goal - len(self.tokens) - self.in_flight
+
+    def append(self, tokens: list[int], fields: Mapping[str, np.ndarray]) -> None:
+        self.tokens.extend(tokens)
+        for name, values in fields.items():
+            self._fields.setdefault(name, bytearray()).extend(values.tobytes())
+
+    def take_output(self, stop_reason: StopReason | None, like: Mapping[str, np.ndarray]) -> Output:
+        """Hand over the new tokens. `like` gives each field's type and its shape for a token."""
+        fields = {
+            name: np.frombuffer(self._fields.pop(name), values.dtype).reshape(-1, *values.shape[1:])
+            for name, values in like.items()
+        }
+        tokens = np.array(self.tokens[self._reported :], np.int32)
+        self._reported = len(self.tokens)
+        return Output(
+            sample_index=self.request.sample_index,
+            tokens=tokens,
+            fields=fields,
+            stop_reason=stop_reason,
+        )

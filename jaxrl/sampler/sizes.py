@@ -1,0 +1,221 @@
+"""The sampler's pool, buckets and tensor axis, chosen once from the work and the device.
+
+They follow a device's capacity and never its free memory, so they are equal on every host and
+after a resume.
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxrl.errors import InputError
+from jaxrl.kernels.backends import PagedKernel
+from jaxrl.models.model import Model
+from jaxrl.parallel.mesh import device_bytes, platform, round_up, sampling_mesh, slice_size
+from jaxrl.sampler.kv_cache import CacheSpec
+
+_DISPATCH_STEPS = 8
+"""At most a page's tokens, so that a row writes to no more than two pages in a dispatch."""
+_LOGITS_SHARE = 1 / 48
+"""Of a device, for one copy of a decode batch's logits."""
+_MARGIN_SHARE = 0.05
+"""Of a device, for `extend`'s activations, the programs' code and fragmentation."""
+_CPU_POOL_SHARE = 0.25
+_SMALL_MODEL = 10**7
+"""Parameters. For a smaller model, more buckets take longer to compile than they save."""
+_POOL_OVER_WEIGHTS = 4
+"""With a pool this many times the weights, a decode step spends little on reading the weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """The work that a sampler is sized for, over all its replicas."""
+
+    groups: int
+    """How many are sampled at a time."""
+    group_size: int
+    longest_tokens: int
+    """The longest prompt with its longest reply."""
+    longest_name: str
+    """What that is, for messages."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSizes:
+    """All sizes are those of one replica."""
+
+    slots: int
+    """The most sequences that are decoded at once."""
+    cache_tokens: int
+    page_tokens: int
+    windows: tuple[int | None, ...]
+    """The sliding window of each of a sequence's page tables."""
+    decode_widths: tuple[int, ...]
+    """The buckets of the decode batch, in rising order. Each is a compilation."""
+    extend_widths: tuple[int, ...]
+    """The buckets of a chunk of known tokens, in rising order."""
+    dispatch_steps: int
+    lookahead: bool
+    """Whether a dispatch is planned while the one before it runs."""
+    shared_seats: int
+    """The sequences whose queries read a shared prefix together."""
+    extend_seats: int
+    """The neighbouring tokens whose queries read their sequence together."""
+    skips_padding: bool
+    """As in `PagedKernel`."""
+    spare_runs: int
+    """How many more runs a decode batch may have for cutting long ones into pieces."""
+
+    @property
+    def pages(self) -> int:
+        """The pool. It has a spare page for each table, from which a fork can copy."""
+        return len(self.windows) * (math.ceil(self.cache_tokens / self.page_tokens) + 1)
+
+    def check_holds(self, tokens: int, name: str) -> None:
+        if tokens > self.cache_tokens:
+            raise InputError(
+                f"rollout.cache_tokens_per_replica={self.cache_tokens} cannot hold {name}, "
+                f"which is {tokens} tokens."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizer:
+    """Chooses the sizes for a model on some devices."""
+
+    model: Model
+    dtype: str
+    kernel: PagedKernel
+    demand: Demand
+    held_bytes: int
+    """What stays on a device during sampling, such as the trained weights and Adam's moments."""
+    slots: int | None = None
+    cache_tokens: int | None = None
+    """This and `slots` are the user's choices, if any."""
+
+    def choose_mesh(self, training: Mesh) -> Mesh:
+        """The sampler's mesh, with the shortest tensor axis that leaves room for a good batch.
+
+        A longer axis has fewer copies of the weights, and so a larger pool, but it pays for two
+        sums over the devices in each layer. It is never shorter than training's.
+        """
+        usable = math.gcd(slice_size(training), self.model.architecture.num_attention_heads)
+        shortest = training.shape["tensor"]
+        sizes = [size for size in range(shortest, usable + 1) if usable % size == 0]
+        meshes = [sampling_mesh(training, size) for size in sizes or [shortest]]
+        if platform(training) == "cpu":
+            return meshes[0]
+        for mesh in meshes:
+            room = self._room_tokens(mesh)
+            wanted = self.cache_tokens or self._sequences(mesh) * self.demand.longest_tokens
+            pool_bytes = room * self._spec(mesh).token_bytes
+            is_large = (
+                not self.cache_tokens and pool_bytes >= _POOL_OVER_WEIGHTS * self._weight_bytes
+            )
+            if room >= wanted or (is_large and room >= self.demand.longest_tokens):
+                return mesh
+        return max(
+            meshes,
+            key=lambda mesh: (
+                min(self._room_tokens(mesh), self.demand.longest_tokens),
+                self._room_tokens(mesh) * mesh.shape["replica"],
+            ),
+        )
+
+    def choose_sizes(self, mesh: Mesh) -> SamplerSizes:
+        kernel = self.kernel
+        spec = self._spec(mesh)
+        on_cpu = platform(mesh) == "cpu"
+        slots = self._slots(mesh)
+        cache_tokens = self.cache_tokens or self._default_cache_tokens(mesh, slots)
+        page_tokens = kernel.page_tokens
+        while len(spec.windows) * cache_tokens > page_tokens * kernel.max_pages:
+            page_tokens *= 2
+        # Each running sequence holds a page of its own.
+        slots = min(slots, math.ceil(cache_tokens / page_tokens))
+        seats = kernel.max_rows * spec.kv_heads // self.model.architecture.num_attention_heads
+        is_small = self.model.size < _SMALL_MODEL
+        sizes = SamplerSizes(
+            slots=slots,
+            cache_tokens=cache_tokens,
+            page_tokens=page_tokens,
+            windows=spec.windows,
+            decode_widths=(slots,) if is_small else _decode_widths(slots, on_cpu, kernel),
+            extend_widths=(128,) if is_small or on_cpu else (256, 2048),
+            dispatch_steps=_DISPATCH_STEPS,
+            # A CPU has no second processor to overlap with.
+            lookahead=not on_cpu,
+            shared_seats=max(1, min(seats, max(4, self.demand.group_size))),
+            extend_seats=max(1, min(seats, 8 if is_small else 32)),
+            skips_padding=kernel.skips_padding,
+            spare_runs=kernel.parallel_blocks * mesh.shape["tensor"] // spec.kv_heads,
+        )
+        sizes.check_holds(self.demand.longest_tokens, self.demand.longest_name)
+        return sizes
+
+    def check_memory(self, mesh: Mesh) -> None:
+        """Refuse an accelerator that has no room for one longest sequence, unless told it has."""
+        room = max(0, self._room_tokens(mesh))
+        if platform(mesh) != "cpu" and not self.cache_tokens and room < self.demand.longest_tokens:
+            raise InputError(
+                f"The devices leave room for rollout.cache_tokens_per_replica={room}, which cannot "
+                f"hold {self.demand.longest_name}, {self.demand.longest_tokens} tokens. "
+                "Lower that, raise mesh.sampler_tensor, or use more devices."
+            )
+
+    @property
+    def _weight_bytes(self) -> int:
+        return self.model.size * jnp.dtype(self.dtype).itemsize
+
+    def _spec(self, mesh: Mesh) -> CacheSpec:
+        return CacheSpec.of(self.model.architecture, mesh.shape["tensor"], self.dtype)
+
+    def _row_bytes(self, mesh: Mesh) -> int:
+        """The logits of one row on a device, or in a tiny model its widest activation."""
+        architecture = self.model.architecture
+        numbers = max(architecture.vocab_size, 2 * architecture.intermediate_size)
+        return 4 * numbers // mesh.shape["tensor"]
+
+    def _sequences(self, mesh: Mesh) -> int:
+        return math.ceil(self.demand.groups / mesh.shape["replica"]) * self.demand.group_size
+
+    def _slots(self, mesh: Mesh) -> int:
+        affordable = max(1, int(_LOGITS_SHARE * device_bytes(mesh) / self._row_bytes(mesh)))
+        # A power of two is a whole bucket, and as good a bound as any.
+        return min(self._sequences(mesh), self.slots or 1 << affordable.bit_length() - 1)
+
+    def _room_tokens(self, mesh: Mesh) -> int:
+        """The tokens that fit into the memory that sampling leaves free on a replica."""
+        tensor = mesh.shape["tensor"]
+        spec = self._spec(mesh)
+        if platform(mesh) == "cpu":
+            return int(_CPU_POOL_SHARE * device_bytes(mesh) * tensor / spec.token_bytes)
+        free = (1 - _MARGIN_SHARE) * device_bytes(mesh) - self.held_bytes
+        free -= self._weight_bytes / tensor + 3 * self._slots(mesh) * self._row_bytes(mesh)
+        if not self.kernel.skips_padding:
+            # The reference kernel copies the pages that a layer reads, padded to twice as many.
+            free /= 1 + 3 / spec.array_count
+        return int(free * tensor / spec.token_bytes)
+
+    def _default_cache_tokens(self, mesh: Mesh, slots: int) -> int:
+        """What the memory allows, but not much more than the slots could ever fill.
+
+        It always holds the longest sequence: if that is too much, `jaxrl plan` shows the memory.
+        """
+        longest = round_up(self.demand.longest_tokens, self.kernel.page_tokens)
+        # Episodes that wait for their turn keep pages too, so count all sequences, not the slots.
+        fillable = max(slots, self._sequences(mesh)) * (longest + self.kernel.page_tokens)
+        room = self._room_tokens(mesh) // 1024 * 1024
+        return max(longest, min(room, 1 << (fillable - 1).bit_length()))
+
+
+def _decode_widths(slots: int, on_cpu: bool, kernel: PagedKernel) -> tuple[int, ...]:
+    """On a CPU every row costs its share. An accelerator gains nothing below about 64 rows."""
+    if on_cpu:
+        widths = [16, 32, 48, *(64 << doublings for doublings in range(12))]
+    else:
+        # A kernel that pays for padding is also compiled for several lengths of each width.
+        widths = [64 << doublings for doublings in range(0, 12, 1 if kernel.skips_padding else 2)]
+    return (*(width for width in widths if width <= 0.8 * slots), slots)

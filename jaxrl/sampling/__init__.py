@@ -1,1 +1,0 @@
-"""Generation: the cache, the device programs and the slot scheduler."""

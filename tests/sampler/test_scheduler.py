@@ -1,0 +1,242 @@
+"""The real sampler, scheduler, block manager and layout, on made-up devices."""
+
+import collections
+import random
+from dataclasses import replace
+
+import pytest
+
+from jaxrl.errors import InputError
+from jaxrl.sampler.sampler import Sampler
+from jaxrl.sampler.sequence import Request, SamplingParams
+from jaxrl.sampler.stop_strings import StopStrings
+from tests.sampler import made_up
+
+
+def request(index, prompt, max_new_tokens=10, **options):
+    params = SamplingParams(key=(0, 0), max_new_tokens=max_new_tokens)
+    return Request(sample_index=index, prompt=list(prompt), params=params, **options)
+
+
+def groups(prompts, size, **options):
+    return [
+        request(group * size + member, prompt, group=group, **options)
+        for group, prompt in enumerate(prompts)
+        for member in range(size)
+    ]
+
+
+def make(replicas=1, stop_odds=0, stop_strings=None, **sizes):
+    sampler = Sampler(made_up.Runner(made_up.sizes(**sizes), replicas, stop_odds), stop_strings)
+    sampler.set_params(0, 0)
+    return sampler
+
+
+def assert_pages_are_accounted_for(sampler):
+    """Each page is held as often as it is listed, or is free. None that is shared is written."""
+    for replica in sampler._session.scheduler._replicas:
+        blocks = replica.blocks
+        listed = collections.Counter(
+            page for held in replica.running.values() for t in held.tables for page in t.pages
+        )
+        assert listed == blocks._references
+        assert sorted([*listed, *blocks._empty, *blocks._evictable]) == [*range(blocks._untouched)]
+        assert blocks._untouched <= sampler.sizes.pages
+        assert not set(blocks._empty) & set(blocks._page_by_key.values())
+        for sequence, held in replica.running.items():
+            for table in held.tables:
+                written = (len(sequence.tokens) - 1) // sampler.sizes.page_tokens - table.first
+                assert all(listed[page] == 1 for page in table.pages[written:])
+
+
+def generate(sampler, requests):
+    outputs = {}
+    for new in sampler.generate(requests):
+        assert_pages_are_accounted_for(sampler)
+        for output in new:
+            assert output.sample_index not in outputs
+            assert output.fields["logprobs"].tolist() == (-output.tokens).tolist()
+            outputs[output.sample_index] = output
+    assert not any(replica.blocks.held for replica in sampler._session.scheduler._replicas)
+    return outputs
+
+
+def as_text(tokens):
+    return "".join(map(str, tokens))
+
+
+def next_request(generator, before, output, context):
+    """A paused reply goes on. After a turn may come another, which may rewrite the history."""
+    reply = [*before.reply, *output.tokens.tolist()]
+    if output.stop_reason is None:
+        return replace(before, reply=reply)
+    history = [*before.prompt, *reply]
+    kept = generator.choice([len(history), generator.randint(1, len(history))])
+    prompt = history[:kept] + generator.choices([1, 2], k=generator.randint(0, 9))
+    if (
+        before.keeps_pages
+        and before.turn < 2
+        and len(prompt) + before.params.max_new_tokens <= context
+    ):
+        return replace(before, prompt=prompt, reply=(), turn=before.turn + 1)
+    return None
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed):
+    generator = random.Random(seed)
+    pick, choice = generator.randint, generator.choice
+    system = generator.choices([1, 2], k=choice([0, 9, 70]))
+    prompts = [system + generator.choices([1, 2], k=pick(1, 14)) for _ in range(pick(1, 5))]
+    max_new_tokens = pick(1, 30)
+    context = max(map(len, prompts)) + max_new_tokens + choice([0, 30])
+    stop_odds = choice([0, 12])
+    stop = choice([None, "1211"])
+    slots = pick(1, 9)
+    sampler = make(
+        replicas=pick(1, 3),
+        stop_odds=stop_odds,
+        stop_strings=stop and StopStrings([stop], as_text),
+        slots=slots,
+        decode_widths=tuple(sorted({1, pick(1, slots), slots})),
+        cache_tokens=context + choice([0, 0, 20, 1000]),
+        windows=choice([(None,), (None,), (5,), (6, None), (None, 9, 9)]),
+        dispatch_steps=pick(1, 4),
+        lookahead=choice([False, True]),
+        shared_seats=pick(1, 4),
+        skips_padding=choice([False, True]),
+        spare_runs=choice([0, 16]),
+    )
+    options = {"budget": choice([None, 7]), "keeps_pages": choice([False, True])}
+    requests = groups(prompts, pick(1, 4), max_new_tokens=max_new_tokens, **options)
+    version = 0
+    while requests:
+        if generator.random() < 0.3:
+            version += 1
+            sampler.set_params(version, version)
+        outputs = generate(sampler, requests)
+        assert outputs.keys() == {r.sample_index for r in requests}
+        for r in requests:
+            expected = made_up.expected_reply(r, version, stop_odds)
+            text = as_text([*r.reply, *expected])
+            if stop and stop in text:
+                expected = expected[: text.index(stop) + len(stop) - len(r.reply)]
+            output = outputs[r.sample_index]
+            assert output.tokens.tolist() == expected
+            assert set(output.fields["policy_versions"]) == {version}
+            has_stopped = expected[-1] == made_up.STOP or (stop and stop in text)
+            is_full = len(r.reply) + len(expected) == max_new_tokens
+            assert output.stop_reason == ("stop" if has_stopped else "length" if is_full else None)
+        following = (next_request(generator, r, outputs[r.sample_index], context) for r in requests)
+        requests = list(filter(None, following))
+
+
+@pytest.mark.parametrize("lookahead", [False, True])
+def test_a_pool_for_one_sequence_preempts_and_changes_no_token(lookahead):
+    requests = groups([[1, 2, 1], [2] * 6], 3, max_new_tokens=34)
+    sampler = make(cache_tokens=40, lookahead=lookahead)
+    outputs = generate(sampler, requests)
+    assert sampler.counts.preemptions > 0
+    assert 0 < sampler.counts.preempted_tokens == sampler.counts.recomputed_tokens
+    for r in requests:
+        assert outputs[r.sample_index].tokens.tolist() == made_up.expected_reply(r, 0, 0)
+    with pytest.raises(InputError, match=r"rollout\.cache_tokens_per_replica=40 cannot hold"):
+        sampler.submit([request(0, [1] * 7, 34)])
+
+
+def test_sixteen_prompts_compute_their_system_prompt_once_and_decoding_reads_it_once():
+    system = [1, 2] * 40
+    prompts = [[*system, 10 + number, 3, 3, 3, 3, 3] for number in range(16)]
+    sampler = make(slots=32, shared_seats=32)
+    generate(sampler, groups(prompts, 2, max_new_tokens=3))
+    assert sampler.counts.prefill_tokens == 80 + 16 * 5
+    # There are few shared runs for so many seats, and the system prompt is the first to get one.
+    assert sampler.runner.pages_read[0] < 80 // 4 + 32 * 2
+
+
+def test_a_system_prompt_and_each_groups_prompt_are_both_read_once():
+    prompts = [[1] * 40 + [10 + number] * 21 for number in range(2)]
+    sampler = make(slots=16, shared_seats=16)
+    generate(sampler, groups(prompts, 8, max_new_tokens=3))
+    assert sampler.runner.pages_read == [40 // 4 + 2 * 20 // 4 + 16]
+
+
+def test_paused_replies_go_on_without_computing_anything_again():
+    sampler = make(replicas=2, slots=3)
+    requests = groups([[1, 2, 2, 1, 1, 2], [2, 1]], 3, max_new_tokens=40, budget=7)
+    for _ in range(5):
+        outputs = generate(sampler, requests)
+        requests = [
+            replace(r, reply=[*r.reply, *outputs[r.sample_index].tokens.tolist()])
+            for r in reversed(requests)
+        ]
+    assert (sampler.counts.prefill_tokens, sampler.counts.decode_steps) == (5 + 1, 35)
+
+
+def test_a_window_frees_the_pages_behind_it():
+    """The pool holds one sequence of 200 tokens, but four windows at once."""
+    requests = [request(index, [index + 1], 199) for index in range(4)]
+    windowed, full = (make(cache_tokens=200, windows=(window,)) for window in (16, None))
+    generate(windowed, requests)
+    generate(full, requests)
+    assert (windowed.counts.preemptions, windowed.counts.decode_steps) == (0, 199)
+    assert full.counts.decode_steps > 2 * 199
+
+
+def test_short_samples_pass_through_the_slots_beside_a_long_one():
+    sampler = make(slots=2)
+    generate(sampler, [request(index, [1], 9 if index else 200) for index in range(20)])
+    assert sampler.counts.decode_steps == 200
+
+
+def test_groups_are_dealt_evenly_and_stay_on_their_replica():
+    sampler = make(replicas=4, slots=4)
+    generate(sampler, groups([[number + 1] * 9 for number in range(8)], 2))
+    assert (sampler.counts.decode_steps, sampler.counts.prefill_tokens) == (10, 8 * 8)
+
+
+@pytest.mark.parametrize("lookahead", [False, True])
+def test_requests_can_stream_join_and_be_cancelled_between_steps(lookahead):
+    sampler = make(slots=2, lookahead=lookahead)
+    requests = [request(index, [1, 2, index + 1], 30, streams=True) for index in range(5)]
+    sampler.submit(requests[:4])
+    gained = collections.defaultdict(list)
+    step = 0
+    while sampler.has_work:
+        for output in sampler.step():
+            gained[output.sample_index].append(output.tokens.tolist())
+        if (step := step + 1) == 3:
+            for running_or_waiting in (0, 2, 3):
+                sampler.cancel(running_or_waiting)
+            sampler.submit(requests[4:])
+        assert_pages_are_accounted_for(sampler)
+    assert gained.keys() == {0, 1, 4}
+    assert len(gained[0]) <= 3
+    for index in (1, 4):
+        assert len(gained[index]) == 10
+        assert sum(gained[index], []) == made_up.expected_reply(requests[index], 0, 0)  # noqa: RUF017
+
+
+def test_with_lookahead_a_dispatch_is_launched_before_the_last_is_read():
+    sampler = make(lookahead=True)
+    sampler.submit([request(0, [1], 30, streams=True)])
+    assert sampler.step() == []
+    assert len(sampler.step()) == 1
+    assert len(sampler.runner.pages_read) == 2
+    assert sampler._session.prepared is not None
+
+
+def test_misuse_is_named():
+    sampler = make()
+    with pytest.raises(ValueError, match="no prompt, or no token"):
+        sampler.submit([request(0, [1], 2, reply=[1, 1])])
+    with pytest.raises(ValueError, match="compiled for"):
+        sampler.submit(
+            [replace(request(0, [1]), params=SamplingParams(key=(0, 0), max_new_tokens=1, top_k=2))]
+        )
+    with pytest.raises(ValueError, match="Sample 0 is being sampled already"):
+        sampler.submit([request(0, [1])] * 2)
+    assert not sampler.has_work
+    sampler.release()
+    with pytest.raises(RuntimeError, match="call set_params first"):
+        sampler.step()
