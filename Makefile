@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check $(if $(LOCK),--constraint $(LOCK)) --editable
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: quickstart test test-pod test-all test-newest tpu-compiler lint reference docs lock
+.PHONY: quickstart test test-pod test-all test-gpu test-newest tpu-compiler lint reference docs lock
 
 quickstart: $(VENV)/.base
 	JAX_PLATFORMS=cpu $(BIN)/jaxrl train --config=configs/quickstart.py --workdir=runs/quickstart
@@ -27,6 +27,11 @@ tpu-compiler: $(VENV)/.dev
 
 test-all: reference $(VENV)/.tpu
 	$(BIN)/pytest
+
+# It installs nothing, since a machine with a GPU has its own JAX: $(PYTHON) must have jaxrl's
+# dependencies, as after `pip install '.[cuda]'`.
+test-gpu:
+	$(PYTHON) -m benchmarks.gpu_check $(GPU_CHECK_FLAGS)
 
 # The lock file hides a new release that breaks `pip install .`. This installs on Python 3.12
 # in a temporary folder, without the lock file, and trains a step.

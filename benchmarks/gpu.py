@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks import peaks, synthetic
 from benchmarks.checks import differences
@@ -40,6 +41,21 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", type=Path, default=_CONFIG, help="a config.json; by default Qwen3-0.6B's")
+    add("--layers", type=positive, help="instead of the config's")
+    add("--vocab_size", type=positive, help="instead of the config's")
+    add("--dtype", choices=_ITEM_BYTES, default="bfloat16")
+
+
+def model_config(flags: argparse.Namespace) -> dict[str, Any]:
+    config = json.loads(flags.config.read_text())
+    config["num_hidden_layers"] = flags.layers or config["num_hidden_layers"]
+    config["vocab_size"] = flags.vocab_size or config["vocab_size"]
+    return config
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -47,10 +63,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--torch", metavar="PYTHON", default=sys.executable, help="with torch and transformers")
     add("--tools", nargs="+", choices=_DRIVERS, default=list(_DRIVERS))
-    add("--config", type=Path, default=_CONFIG, help="a config.json; by default Qwen3-0.6B's")
-    add("--layers", type=positive, help="instead of the config's")
-    add("--vocab_size", type=positive, help="instead of the config's")
-    add("--dtype", choices=_ITEM_BYTES, default="bfloat16")
+    add_model_flags(parser)
     add("--prompts", type=positive, default=32)
     add("--samples", type=positive, default=8, help="of each prompt")
     add("--prompt_tokens", type=positive, default=512)
@@ -90,9 +103,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(arguments)
     if min(flags.steps, flags.samples) < 2:
         parser.error("--steps and --samples must be at least 2")
-    config = json.loads(flags.config.read_text())
-    config["num_hidden_layers"] = flags.layers or config["num_hidden_layers"]
-    config["vocab_size"] = vocab_size = flags.vocab_size or config["vocab_size"]
+    config = model_config(flags)
+    vocab_size = config["vocab_size"]
     workload = Workload(flags.prompts, flags.new_tokens, flags.samples)
     prompts = synthetic.make_prompts(flags.steps * flags.prompts, flags.prompt_tokens, vocab_size)
     env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
