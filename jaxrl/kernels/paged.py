@@ -204,5 +204,5 @@ def looped_attention(
 def cpu_attention(q: Queries, cache: Pages, runs: Runs, cap: float | None) -> Attended:
     """The looped kernel, with blocks whose copy stays in a core's cache while it is multiplied."""
     if q.shape[2] <= 8:
-        return looped_attention(q, cache, runs, cap, batch_runs=16, block_tokens=32)
-    return looped_attention(q, cache, runs, cap, batch_runs=4, block_tokens=64)
+        return looped_attention(q, cache, runs, cap, batch_runs=16, block_tokens=48)
+    return looped_attention(q, cache, runs, cap, batch_runs=2, block_tokens=96)

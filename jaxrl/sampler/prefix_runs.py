@@ -44,6 +44,7 @@ def split_by_sharing(
     order = sorted(range(len(tables)), key=lambda row: (tables[row].first, tables[row].pages))
     tables = [tables[row] for row in order]
     branches = _branches([_common_pages(*pair) for pair in itertools.pairwise(tables)])
+    branches = _worth_sharing(branches, len(tables), seats)
     branches.sort(key=lambda branch: (branch.high - branch.low - 1) * (branch.start - branch.end))
 
     chosen = []
@@ -114,3 +115,23 @@ def _branches(common: list[int]) -> list[_Branch]:
         if open_branches[-1][1] < length:
             open_branches.append((low, length))
     return branches
+
+
+def _worth_sharing(branches: list[_Branch], table_count: int, seats: int) -> list[_Branch]:
+    """Leave a branch to its children if they fill their runs, so that it would save no read.
+
+    Children come before their parent.
+    """
+    kept: list[_Branch] = []
+    reads = [1] * table_count  # The runs of a branch count at its first table.
+    for branch in branches:
+        low, high, start, end = branch
+        run_count = math.ceil((high - low) / seats)
+        if run_count < sum(reads[low:high]):
+            reads[low:high] = [run_count] + [0] * (high - low - 1)
+            kept.append(branch)
+            continue
+        for index, other in enumerate(kept):
+            if low <= other.low < high and other.start == end:
+                kept[index] = other._replace(start=start)
+    return kept

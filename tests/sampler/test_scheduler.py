@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 
 from jaxrl.errors import InputError
+from jaxrl.sampler.block_manager import PageTable
+from jaxrl.sampler.prefix_runs import Run, split_by_sharing
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import Request, SamplingParams
 from jaxrl.sampler.stop_strings import StopStrings
@@ -159,6 +161,12 @@ def test_a_system_prompt_and_each_groups_prompt_are_both_read_once():
     sampler = make(slots=16, shared_seats=16)
     generate(sampler, groups(prompts, 8, max_new_tokens=3))
     assert sampler.runner.pages_read == [40 // 4 + 2 * 20 // 4 + 16]
+
+
+def test_groups_that_fill_their_runs_read_the_system_prompt_with_their_own():
+    tables = [PageTable([0, 1, 2 + row // 4, 10 + row]) for row in range(8)]
+    shared, _ = split_by_sharing(tables, seats=4, max_shared_runs=8)
+    assert shared == [Run([0, 1, 2, 3], 0, [0, 1, 2]), Run([4, 5, 6, 7], 0, [0, 1, 3])]
 
 
 def test_paused_replies_go_on_without_computing_anything_again():
