@@ -6,10 +6,11 @@ prefix that many sequences share is one run and is read once. A query may be in 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.attention import MASKED, SoftmaxState, soft_cap
@@ -80,6 +81,11 @@ def merge(parts: list[tuple[Attended, Bool[Array, "queries parts"]]]) -> Array:
     return output / total
 
 
+def _read(array: Array, index: Any) -> Array:
+    """Index without the arithmetic for negative indices, which each layer would compile again."""
+    return array.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
 def _add_pages(
     state: SoftmaxState,
     q: Queries,
@@ -94,11 +100,10 @@ def _add_pages(
     dim = q.shape[-1]
     wanted = first_page[:, None] + jnp.arange(block_pages)
     listed = runs.offset[:, None] + jnp.minimum(wanted, runs.page_count[:, None] - 1)
-    pages = runs.pages.at[listed].get(mode="clip")
-    index = pages[:, None, :], jnp.arange(heads)[:, None]
+    index = _read(runs.pages, listed)[:, None, :], jnp.arange(heads)[:, None]
     block_shape = len(q), heads, block_pages * page_tokens, dim
-    keys = cache.at[*index, :, :dim].get(mode="clip").reshape(block_shape)
-    values = cache.at[*index, :, dim:].get(mode="clip").reshape(block_shape)
+    keys = _read(cache, np.s_[*index, :, :dim]).reshape(block_shape)
+    values = _read(cache, np.s_[*index, :, dim:]).reshape(block_shape)
 
     place = first_page[:, None, None] * page_tokens + jnp.arange(block_shape[2])
     seen = place < runs.end[..., None]
@@ -110,13 +115,13 @@ def _add_pages(
     return state.add(masked_scores(q, keys, seen[:, None], cap), values)
 
 
-def _select(runs: Runs, index: Array) -> Runs:
+def _select(runs: Runs, take: Callable[[Array], Array]) -> Runs:
     return Runs(
         pages=runs.pages,
-        offset=runs.offset[index],
-        page_count=runs.page_count[index],
-        end=runs.end[index],
-        first=None if runs.first is None else runs.first[index],
+        offset=take(runs.offset),
+        page_count=take(runs.page_count),
+        end=take(runs.end),
+        first=None if runs.first is None else take(runs.first),
     )
 
 
@@ -137,7 +142,7 @@ def reference_attention(q: Queries, cache: Pages, runs: Runs, cap: float | None)
         SoftmaxState.empty(block_q.shape),
         block_q,
         cache,
-        _select(runs, owner),
+        _select(runs, lambda field: field[owner]),
         first_page,
         _REFERENCE_BLOCK_PAGES,
         cap,
@@ -179,14 +184,20 @@ def looped_attention(
 
     def attend_batch(number: Array, results: Attended) -> Attended:
         start = jnp.minimum(number * batch_runs, len(q) - batch_runs)
-        batch = _select(runs, start + jnp.arange(batch_runs))
-        batch_q = jax.lax.dynamic_slice_in_dim(q, start, batch_runs)
+
+        def take(array: Array) -> Array:
+            return jax.lax.dynamic_slice_in_dim(
+                array, start, batch_runs, allow_negative_indices=False
+            )
+
+        batch = _select(runs, take)
+        batch_q = take(q)
 
         def add_block(block: Array, state: SoftmaxState) -> SoftmaxState:
             first_page = jnp.full(batch_runs, block * block_pages)
             return _add_pages(state, batch_q, cache, batch, first_page, block_pages, cap)
 
-        blocks = -(-batch.page_count.max() // block_pages)
+        blocks = jax.lax.div(batch.page_count.max() + block_pages - 1, block_pages)
         state = jax.lax.fori_loop(0, blocks, add_block, SoftmaxState.empty(batch_q.shape))
         return jax.tree.map(
             lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0),
