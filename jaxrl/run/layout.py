@@ -159,6 +159,7 @@ class Layout:
             raise InputError("rollout.stop_strings holds an empty string.")
         sizer = Sizer(
             model=self.model,
+            weights=self.abstract_weights,
             dtype=self.dtype,
             kernel=self.kernels.paged,
             demand=demand,

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import importlib.metadata
 import math
 import tempfile
@@ -30,6 +31,7 @@ from jaxrl.metrics.wandb_writer import WandbWriter, check_wandb
 from jaxrl.models.model import Weights
 from jaxrl.parallel.compilation import Ahead
 from jaxrl.parallel.heap import release_freed_memory
+from jaxrl.parallel.mesh import bytes_per_device
 from jaxrl.parallel.processes import anywhere, is_leader, on_leader
 from jaxrl.records import Group, Work
 from jaxrl.rewards.functions import needs_answers
@@ -105,10 +107,13 @@ class Run:
             demand = setup.training_demand(prompts.lengths, [s.lengths for s in sets.values()])
             teacher_weights = self._teacher.abstract_weights if self._teacher else None
             held = setup.held_in_training(self._optimizer.abstract_state, teacher_weights)
-            self._sampler = sampler = setup.sampler(demand, sum(held.values()))
-        self._evaluator = None
-        if sets:
-            self._evaluator = make_evaluator(setup, sets, sampler, judge, self.progress, stop.check)
+            self._demand = demand
+            self._held_bytes = sum(held.values())
+            self._sampler = sampler = setup.sampler(demand, self._held_bytes)
+        self._make_evaluator = functools.partial(
+            make_evaluator, setup, sets, judge=judge, progress=self.progress, pause=stop.check
+        )
+        self._evaluator = self._make_evaluator(sampler) if sets else None
         self._roller = self._make_roller(sampler) if sampler else None
 
         most = (config.run.max_steps or stream.remaining) * config.rollout.prompts_per_step
@@ -329,11 +334,18 @@ class Run:
     def evaluate(self) -> None:
         """Evaluate this step, and before it the starting model, unless that is on record."""
         if self._evaluator and not self._evaluated and self.state.step:
-            self._evaluate(self._evaluator, 0, self.setup.starting_weights(), 0)
+            self._evaluate_start()
         if self._evaluator and self.state.step not in self._evaluated:
             self._evaluate(
                 self._evaluator, self.state.step, self.policy.weights, self.state.updates
             )
+
+    def _evaluate_start(self) -> None:
+        """The starting weights lie beside the trained ones, so their sampler has a smaller pool."""
+        setup = self.setup
+        extra_bytes = bytes_per_device(setup.model.only_trained(setup.abstract_weights))
+        sampler = self._sampler and setup.sampler(self._demand, self._held_bytes + extra_bytes)
+        self._evaluate(self._make_evaluator(sampler), 0, setup.starting_weights(), 0)
 
     def _evaluate(self, evaluator: Evaluator, step: int, weights: Weights, version: int) -> None:
         self.progress.doing("evaluating")

@@ -28,8 +28,7 @@ from jaxrl.sampler.batches import CopyBatch, DecodeBatch, Dispatch, ExtendBatch
 from jaxrl.sampler.kv_cache import CacheSpec, KVCache
 from jaxrl.sampler.sampling import RowParams, Truncation, choose_tokens
 from jaxrl.sampler.sizes import SamplerSizes
-
-Abstract = dict[str, jax.ShapeDtypeStruct]
+from jaxrl.sampler.weights import Abstract, copied_weights, sampler_weights
 
 
 class Program(NamedTuple):
@@ -87,13 +86,9 @@ class ModelRunner:
         def cast_weights(weights: Weights) -> Weights:
             return model.for_sampling(weights, mesh, dtype)
 
-        self._weights = {
-            name: cast.update(sharding=sharding(mesh, cast.shape, model.declarations[name].axes))
-            for name, cast in jax.eval_shape(cast_weights, held).items()
-        }
-        # Weights that have the right type and place already are used as they are.
-        self._moved = {n: x for n, x in held.items() if not _is_alike(x, self._weights[n])}
-        self.copied_weights = {name: self._weights[name] for name in self._moved}
+        self._weights = sampler_weights(model, held, mesh, dtype)
+        self.copied_weights = copied_weights(self._weights, held)
+        self._moved = {name: held[name] for name in self.copied_weights}
         self._cast = jax.jit(cast_weights, out_shardings=_shardings(self.copied_weights))
 
         self._by_replica = sharding(mesh, [mesh.size], ("batch",))
@@ -301,8 +296,3 @@ def _bucket(batch: Any) -> Any:
 
 def _shardings(tree: Any) -> Any:
     return jax.tree.map(lambda abstract: abstract.sharding, tree)
-
-
-def _is_alike(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct) -> bool:
-    same_type = (a.shape, a.dtype) == (b.shape, b.dtype)
-    return same_type and a.sharding.is_equivalent_to(b.sharding, a.ndim)

@@ -13,8 +13,16 @@ from jax.sharding import Mesh
 from jaxrl.errors import InputError
 from jaxrl.kernels.backends import PagedKernel
 from jaxrl.models.model import Model
-from jaxrl.parallel.mesh import device_bytes, platform, round_up, sampling_mesh, slice_size
+from jaxrl.parallel.mesh import (
+    bytes_per_device,
+    device_bytes,
+    platform,
+    round_up,
+    sampling_mesh,
+    slice_size,
+)
 from jaxrl.sampler.kv_cache import CacheSpec
+from jaxrl.sampler.weights import Abstract, copied_weights, sampler_weights
 
 _DISPATCH_STEPS = 8
 """At most a page's tokens, so that a row writes to no more than two pages in a dispatch."""
@@ -86,6 +94,8 @@ class Sizer:
     """Chooses the sizes for a model on some devices."""
 
     model: Model
+    weights: Abstract
+    """As training holds them."""
     dtype: str
     kernel: PagedKernel
     demand: Demand
@@ -193,9 +203,11 @@ class Sizer:
         if platform(mesh) == "cpu":
             return int(_CPU_POOL_SHARE * device_bytes(mesh) * tensor / spec.token_bytes)
         free = (1 - _MARGIN_SHARE) * device_bytes(mesh) - self.held_bytes
-        free -= self._weight_bytes / tensor + 3 * self._slots(mesh) * self._row_bytes(mesh)
+        wanted = sampler_weights(self.model, self.weights, mesh, self.dtype)
+        free -= bytes_per_device(copied_weights(wanted, self.weights))
+        free -= 3 * self._slots(mesh) * self._row_bytes(mesh)
         if not self.kernel.skips_padding:
-            # The reference kernel copies the pages that a layer reads, padded to twice as many.
+            # The reference kernel copies up to a layer's whole pool, and keeps partial results.
             free /= 1 + 3 / spec.array_count
         return int(free * tensor / spec.token_bytes)
 

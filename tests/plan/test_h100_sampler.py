@@ -97,6 +97,13 @@ def test_devices_without_room_for_the_longest_sequence_are_refused_by_name():
         layout.sampler(demand, held_bytes=51 * 2**30)
 
 
+def test_a_frozen_base_that_the_sampler_reads_in_place_is_counted_once():
+    pod = plan(shipped_8b({"model.lora_rank": 16}), gpus=1)
+    held = pod.programs.phases["sampling"].held
+    assert held["sampler_weights"] < 2**30
+    assert 0.85 * 71 * 2**30 < sum(held.values()) < 0.95 * 71 * 2**30
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("new_tokens", [16384, 32768])
 def test_the_8b_config_fits(new_tokens):

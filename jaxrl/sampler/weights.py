@@ -1,0 +1,30 @@
+"""The shapes and places of the weights that the sampler reads."""
+
+import functools
+
+import jax
+from jax.sharding import Mesh
+
+from jaxrl.models.model import Model
+from jaxrl.parallel.mesh import sharding
+
+Abstract = dict[str, jax.ShapeDtypeStruct]
+
+
+def sampler_weights(model: Model, held: Abstract, mesh: Mesh, dtype: str) -> Abstract:
+    """`held` describes the weights as training holds them."""
+    cast = jax.eval_shape(functools.partial(model.for_sampling, mesh=mesh, dtype=dtype), held)
+    return {
+        name: weight.update(sharding=sharding(mesh, weight.shape, model.declarations[name].axes))
+        for name, weight in cast.items()
+    }
+
+
+def copied_weights(wanted: Abstract, held: Abstract) -> Abstract:
+    """Those that take memory of their own. The rest have the right type and place already."""
+    return {name: weight for name, weight in wanted.items() if not _is_alike(weight, held[name])}
+
+
+def _is_alike(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct) -> bool:
+    same_type = (a.shape, a.dtype) == (b.shape, b.dtype)
+    return same_type and a.sharding.is_equivalent_to(b.sharding, a.ndim)
