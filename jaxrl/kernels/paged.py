@@ -5,6 +5,7 @@ prefix that many sequences share is one run and is read once. A query may be in 
 `merge` joins its partial softmaxes.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -126,28 +127,35 @@ def _select(runs: Runs, take: Callable[[Array], Array]) -> Runs:
 
 
 def reference_attention(q: Queries, cache: Pages, runs: Runs, cap: float | None) -> Attended:
-    """The reference kernel. It has no loop, which on a GPU the host would have to drive.
+    """The reference kernel. It has no loop that can end early, which a GPU's host would drive.
 
     All runs are cut into blocks of equal size. The work follows the length of `runs.pages`, in
-    which no two runs may overlap.
+    which no two runs may overlap. A list that is longer than the pool is copied in parts.
     """
     run_blocks = -(-runs.page_count // _REFERENCE_BLOCK_PAGES)
     run_ends = jnp.cumsum(run_blocks)
-    block = jnp.arange(len(runs.pages) // _REFERENCE_BLOCK_PAGES + len(q))
+    parts = math.ceil(len(runs.pages) / len(cache))
+    block_count = len(runs.pages) // _REFERENCE_BLOCK_PAGES + len(q)
+    block = jnp.arange(parts * math.ceil(block_count / parts))
     belongs = (block >= (run_ends - run_blocks)[:, None]) & (block < run_ends[:, None])
     owner = belongs.argmax(axis=0)
     first_page = (block - (run_ends - run_blocks)[owner]) * _REFERENCE_BLOCK_PAGES
-    block_q = q[owner]
-    state = _add_pages(
-        SoftmaxState.empty(block_q.shape),
-        block_q,
-        cache,
-        _select(runs, lambda field: field[owner]),
-        first_page,
-        _REFERENCE_BLOCK_PAGES,
-        cap,
-    )
-    blocks = _finish(state, jnp.float32)
+
+    def attend_blocks(owner: Array, first_page: Array) -> Attended:
+        block_q = q[owner]
+        block_runs = _select(runs, lambda field: field[owner])
+        state = SoftmaxState.empty(block_q.shape)
+        state = _add_pages(
+            state, block_q, cache, block_runs, first_page, _REFERENCE_BLOCK_PAGES, cap
+        )
+        return _finish(state, jnp.float32)
+
+    if parts == 1:
+        blocks = attend_blocks(owner, first_page)
+    else:
+        by_part = owner.reshape(parts, -1), first_page.reshape(parts, -1)
+        blocks = jax.lax.map(lambda part: attend_blocks(*part), by_part)
+        blocks = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), blocks)
 
     # A product with the matrix `belongs` adds in a fixed order, which a GPU's scatter does not.
     peak = jnp.where(belongs[..., None, None], blocks.logsumexp, MASKED).max(axis=1)

@@ -119,7 +119,14 @@ def extend_batch(
 def decode_batch(rows: Sequence[list[Row]], sizes: SamplerSizes, at_least: int = 0) -> DecodeBatch:
     """The rows of each replica, in the smallest bucket that holds them all."""
     width = next(width for width in sizes.decode_widths if width >= max(at_least, *map(len, rows)))
-    by_table = [_decode_access(rows, table, width, sizes) for table in range(len(sizes.windows))]
+    by_table: list[list[PageAccess]] = []
+    for table, window in enumerate(sizes.windows):
+        alike = sizes.windows.index(window)
+        if alike == table:
+            by_table.append(_decode_access(rows, table, width, sizes))
+        else:
+            pairs = zip(by_table[alike], rows, strict=True)
+            by_table.append([_through_table(*pair, table, sizes.page_tokens) for pair in pairs])
     by_replica = zip(rows, *by_table, strict=True)
     return _join([_decode_replica(own_rows, access, width) for own_rows, *access in by_replica])
 
@@ -173,6 +180,26 @@ def _decode_access(
     ]
 
 
+def _through_table(access: PageAccess, rows: list[Row], table: int, page_tokens: int) -> PageAccess:
+    """The same runs in another page table with the same window. Only the page numbers differ."""
+    reads = []
+    for layout in access.reads:
+        used = layout.page_count > 0
+        readers = layout.tokens[used, 0].tolist()
+        firsts = (layout.position[used] // page_tokens).tolist()
+        counts = layout.page_count[used].tolist()
+        listed: list[int] = []
+        for row, first, count in zip(readers, firsts, counts, strict=True):
+            page_table = rows[row].tables[table]
+            start = first - page_table.first
+            listed += page_table.pages[start : start + count]
+        pages = np.zeros(len(layout.pages), np.int32)
+        pages[: len(listed)] = listed
+        reads.append(layout._replace(pages=pages))
+    write_pages = _write_pages(rows, table, len(access.write_pages), page_tokens)
+    return PageAccess(write_pages=write_pages, reads=tuple(reads))
+
+
 def _join(replicas: list[Any]) -> Any:
     if len(replicas) == 1:
         return replicas[0]
@@ -204,16 +231,19 @@ def _list_lengths(
     """The buckets for lists of so many shared and private pages. Each pair is a compilation."""
     if sizes.skips_padding:
         # Pages are listed twice only where sharing is not used, so this is almost never doubled.
-        length = 2 * sizes.pages
+        length = sizes.pages + sizes.pages // 2
         if window:
             length = min(length, width * (window // sizes.page_tokens + 4))
         while length < max(shared, private):
             length *= 2
         return length, length
     length = _SHORTEST_LIST
-    while length < max(4 * shared, private):
+    while length < max(shared, private):
         length *= 2
-    return length // 4, length
+    short = length // 4
+    if shared <= short:
+        return short, length
+    return length, short if private <= short else length
 
 
 def _decode_layout(runs: list[Run], layout: RunLayout, sizes: SamplerSizes) -> RunLayout:

@@ -81,8 +81,10 @@ def cut_runs(runs: list[Run], max_runs: int, max_parts: int) -> list[Run]:
         return runs
     total_pages = sum(len(run.pages) for run in runs)
     piece_pages = max(_SHORTEST_PIECE, math.ceil(total_pages / (max_runs - len(runs))))
-    parts = Counter(row for run in runs for row in run.rows)
     pieces = [run for run in runs if len(run.pages) < piece_pages]
+    if len(pieces) == len(runs):
+        return runs
+    parts = Counter(row for run in runs for row in run.rows)
     long_runs = (run for run in runs if len(run.pages) >= piece_pages)
     for run in sorted(long_runs, key=lambda run: -len(run.pages)):
         cuts = min(len(run.pages) // piece_pages, max_parts - max(parts[row] for row in run.rows))

@@ -80,3 +80,11 @@ def test_the_hopper_kernel_in_interpret_mode(dim, rows, window, cap):
 def test_the_reference_has_no_loop():
     inputs = make_inputs(64, 2, 50, "float32")
     assert "while" not in jax.jit(reference_attention).lower(*inputs, None).as_text()
+
+
+def test_the_reference_takes_a_list_that_is_longer_than_the_pool_in_parts():
+    q, cache, runs = make_inputs(64, 2, 50, "float32")
+    inputs = q, cache, runs._replace(pages=np.resize(runs.pages, 3 * len(cache)))
+    with jax.default_matmul_precision("highest"):
+        assert_matches_numpy(reference_attention, inputs, None, 1e-5)
+    assert "while" in jax.jit(reference_attention).lower(*inputs, None).as_text()
