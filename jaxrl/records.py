@@ -194,6 +194,8 @@ class SamplerCounts:
     """Those of them that had been computed before."""
     preempted_tokens: int = 0
     """Those of them that a preemption had cost."""
+    evicted_tokens: int = 0
+    """Those of them that had left the pool while their sequence paused or waited for its turn."""
     preemptions: int = 0
     held_tokens: int = 0
     """The room in the pages that sequences hold, summed over the dispatches."""

@@ -42,7 +42,7 @@ def of_settings(progress: Progress, given: Config) -> None:
 
 
 def of_recomputation(progress: Progress, counts: SamplerCounts) -> None:
-    if counts.preemptions and counts.recomputed_tokens > counts.decoded_tokens:
+    if counts.preempted_tokens + counts.evicted_tokens > counts.decoded_tokens:
         progress.warn(
             "the KV cache is so full that more tokens are computed again than are sampled; lower "
             "rollout.slots_per_replica or prompts_in_flight, or raise cache_tokens_per_replica"

@@ -95,7 +95,8 @@ def _truncate(
         lowest = jnp.take_along_axis(best, params.top_k[:, None] - 1, axis=-1, mode="clip")
         logits = jnp.where((logits >= lowest) | (params.top_k[:, None] == 0), logits, MASKED)
     if truncation.top_p:
-        top_p = params.top_p[:, None]
+        # A tiny top-p rounds to 0 in float32, which would leave no token.
+        top_p = jnp.maximum(params.top_p[:, None], jnp.finfo(jnp.float32).tiny)
         logits = jnp.where(_nucleus(jax.nn.softmax(logits), top_p) | (top_p >= 1), logits, MASKED)
     return logits
 

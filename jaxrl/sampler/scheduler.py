@@ -121,6 +121,7 @@ class Scheduler:
                 self._new_groups.append(list(members))
         # Those whose pages are still there go first, before the others can evict them.
         for replica, sequence in sorted(returning, key=lambda pair: self._is_evicted(*pair)):
+            sequence.is_returning = True
             replica.waiting.append(sequence)
 
     def cancel(self, sample_index: int) -> None:
@@ -266,7 +267,9 @@ class Scheduler:
             self.counts.preempted_tokens += count
             self.counts.recomputed_tokens += count
         else:
-            self.counts.recomputed_tokens += max(0, sequence.computed_before - start)
+            recomputed = max(0, sequence.computed_before - start)
+            self.counts.recomputed_tokens += recomputed
+            self.counts.evicted_tokens += recomputed if sequence.is_returning else 0
 
     def _fill_rows(self, replica: _Replica, schedule: Schedule) -> None:
         page_tokens = self._sizes.page_tokens

@@ -88,6 +88,8 @@ class Sequence:
         """Its row in the last decode batch that held it."""
         self.computed_before = self.start - 1 if len(request.reply) else request.computed_before
         """How many of its tokens were computed for earlier requests."""
+        self.is_returning = False
+        """Whether its group has been sampled with these weights before."""
         self.was_preempted = False
         self.has_ended = False
         self._reported = self.start

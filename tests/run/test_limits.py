@@ -7,10 +7,8 @@ from jaxrl.kernels.backends import Kernels, PagedKernel
 from jaxrl.kernels.paged import reference_attention
 from jaxrl.learning.learner import Learner
 from jaxrl.learning.optimizer import learning_rate
-from jaxrl.records import SamplerCounts
 from jaxrl.run.checkpoints import CheckpointWriter
 from jaxrl.run.run import Run
-from jaxrl.run.warnings import of_recomputation
 from tests.helpers import (
     Folder,
     assert_identical,
@@ -192,13 +190,13 @@ def test_a_pool_for_one_longest_sequence_gives_the_same_run(train):
         train("refused", **options, rollout__cache_tokens_per_replica=120)
 
 
-@pytest.mark.parametrize(
-    ("preemptions", "recomputed", "warns"), [(3, 101, True), (3, 100, False), (0, 101, False)]
-)
-def test_a_run_warns_if_preemption_costs_more_than_sampling(preemptions, recomputed, warns):
-    progress = mock.Mock()
-    counts = SamplerCounts(
-        preemptions=preemptions, recomputed_tokens=recomputed, decoded_tokens=100
-    )
-    of_recomputation(progress, counts)
-    assert progress.warn.called == warns
+def test_a_run_warns_if_paused_samples_keep_losing_their_pages(train, capsys):
+    options = {
+        "rollout__max_new_tokens": 120,
+        "rollout__prompts_in_flight": 4,
+        "rollout__round_tokens": 4,
+    }
+    train("large", **options)
+    assert "the KV cache is so full" not in capsys.readouterr().err
+    train("small", **options, rollout__cache_tokens_per_replica=128)
+    assert capsys.readouterr().err.count("the KV cache is so full") == 1
