@@ -1,6 +1,6 @@
 """Qwen3 8B on a TPU v6e-64, with responses of up to 16k tokens, on maths problems.
 
-Give the rows with --config.data.train. docs/pods.md has this job's memory.
+Give the rows with --config.data.train. Check its fit with `jaxrl plan --topology=v6e-64`.
 """
 
 import jaxrl
