@@ -1,6 +1,6 @@
 """Llama 3.1 8B on eight GPUs of 80 GB, on maths problems with numbers for answers.
 
-Give the rows with --config.data.train. docs/pods.md has this job's memory.
+Give the rows with --config.data.train. Check its fit with `jaxrl plan --topology=h100-8`.
 """
 
 import jaxrl

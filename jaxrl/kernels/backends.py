@@ -33,6 +33,8 @@ class PagedKernel:
     """The most rows of queries in a run."""
     skips_padding: bool = False
     """Whether the unused end of the list of pages costs nothing, so that one length will do."""
+    takes_unwritten_pool: bool = False
+    """Whether the pool may start as unwritten host memory. Other kernels need finite numbers."""
     parallel_blocks: int = 0
     """The heads of runs that it takes to fill the device. Long runs are cut up for that."""
 
@@ -71,7 +73,9 @@ def choose_kernels(
 
 def _choose_paged(device: Any, dtype: str, head_dim: int, query_group: int) -> PagedKernel:
     if device.platform == "cpu":
-        return PagedKernel("blocks", cpu_attention, cpu_attention, skips_padding=True)
+        return PagedKernel(
+            "blocks", cpu_attention, cpu_attention, skips_padding=True, takes_unwritten_pool=True
+        )
     if device.platform == "tpu":
         from jaxrl.kernels.paged_tpu import LANES, tpu_attention
 

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from jaxrl.kernels.paged import Pages
 from jaxrl.models.architecture import Architecture
-from jaxrl.parallel.mesh import platform, sharding
+from jaxrl.parallel.mesh import sharding
 
 KVCache = list[Pages]
 """One array for each place in a group of layers. A page number means the same in all."""
@@ -69,9 +69,9 @@ class CacheSpec:
         return [jax.ShapeDtypeStruct(shape, self.dtype, sharding=target)] * self.array_count
 
 
-def allocate(mesh: Mesh, like: jax.ShapeDtypeStruct) -> Pages:
-    """One array of a new cache. On a CPU it is left unwritten, so unused pages cost nothing."""
-    if platform(mesh) != "cpu":
+def allocate(mesh: Mesh, like: jax.ShapeDtypeStruct, unwritten: bool) -> Pages:
+    """One array of a new cache. If it is left `unwritten`, a CPU's unused pages cost nothing."""
+    if not unwritten:
         return jnp.zeros(like.shape, like.dtype, device=like.sharding)
     shard = jax.ShapeDtypeStruct(like.sharding.shard_shape(like.shape), like.dtype)
     shards = [_unwritten(shard, jax.device_put(0, device)) for device in mesh.local_devices]

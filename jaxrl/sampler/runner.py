@@ -126,8 +126,9 @@ class ModelRunner:
 
     def new_state(self) -> DeviceState:
         cache, last_tokens = self.abstract_state
+        unwritten = self._kernel.takes_unwritten_pool
         return DeviceState(
-            cache=[kv_cache.allocate(self.mesh, like) for like in cache],
+            cache=[kv_cache.allocate(self.mesh, like, unwritten) for like in cache],
             last_tokens=put_batch(self.mesh, np.zeros(last_tokens.shape, np.int32)),
         )
 

@@ -127,6 +127,15 @@ def test_a_pool_for_one_longest_sequence_gives_the_samples_of_a_large_one(tmp_pa
         make(**settings, rollout__cache_tokens_per_replica=LONGEST + 99)
 
 
+def test_what_an_unwritten_pool_holds_changes_no_token(monkeypatch):
+    def full_of_nan(like, on_device):
+        return jax.device_put(np.full(like.shape, np.nan, like.dtype), on_device.sharding)
+
+    expected = sample(*make())
+    monkeypatch.setattr("jaxrl.sampler.kv_cache._unwritten", full_of_nan)
+    assert tokens_of(sample(*make())) == tokens_of(expected)
+
+
 def test_no_shape_depends_on_the_longest_prompt_or_on_the_limit():
     def shapes(longest_prompt, max_new_tokens):
         setup = helpers.setup(
