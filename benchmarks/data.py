@@ -21,8 +21,8 @@ from typing import Any
 
 from jaxrl.config.schema import DataConfig
 from jaxrl.data.prompts import PromptSet
-from jaxrl.models.folder import find_folder
-from jaxrl.text.tokenizer import Tokenizer
+from jaxrl.models.hf.hub import find_folder
+from jaxrl.tokenization.tokenizer import Tokenizer
 
 _DRAWS = 1000
 

@@ -21,9 +21,9 @@ from benchmarks.floor import Shape
 from benchmarks.gpu import add_model_flags, find_peaks, model_config, positive
 from benchmarks.markdown import table
 from jaxrl.config.parse import parse
-from jaxrl.models.model import Weights
-from jaxrl.parallel.compilation import configure_cache
-from jaxrl.parallel.gpu_memory import raise_gpu_memory_share
+from jaxrl.distributed.compilation import configure_cache
+from jaxrl.distributed.gpu_memory import raise_gpu_memory_share
+from jaxrl.models.network import Params
 from jaxrl.run.setup import Setup
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import Request
@@ -46,7 +46,7 @@ def make_sampler(folder: Path, flags: argparse.Namespace) -> tuple[Setup, Sample
 
 
 def time_sampling(
-    setup: Setup, sampler: Sampler, weights: Weights, prompts: np.ndarray
+    setup: Setup, sampler: Sampler, weights: Params, prompts: np.ndarray
 ) -> tuple[float, float, float]:
     """The seconds until the first tokens, those of a later step, and its mean context."""
     requests = [

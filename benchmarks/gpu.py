@@ -23,7 +23,7 @@ from benchmarks.launch import Outcome, launch
 from benchmarks.markdown import spread, table
 from benchmarks.peaks import Peaks
 from benchmarks.workloads import Workload
-from jaxrl.parallel.chips import CHIPS
+from jaxrl.distributed.chips import CHIPS
 
 _CONFIG = Path(__file__).parents[1] / "jaxrl/examples/shapes/Qwen/Qwen3-0.6B/config.json"
 _DRIVERS = {"jaxrl": "benchmarks.drivers.jaxrl_grpo", "torch": "benchmarks.drivers.plain_torch"}

@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxrl.parallel.gpu_memory import raise_gpu_memory_share
+from jaxrl.distributed.gpu_memory import raise_gpu_memory_share
 
 _ROOT = Path(__file__).parents[1]
 _TRAIN = "-m", "jaxrl", "train", f"--config={_ROOT}/configs/quickstart.py"

@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 
 from jaxrl.config.schema import RewardConfig
-from jaxrl.records import Sample
 from jaxrl.rewards.pool import RewardPool
+from jaxrl.types import Sample
 
 
 def completions(solution: str, latex: bool) -> tuple[str, str, str]:

@@ -22,12 +22,12 @@ from jaxrl.config.parse import parse
 from jaxrl.plan.programs import RunPrograms
 from jaxrl.plan.topology import pod_devices
 from jaxrl.plan.workload import Workload as PlannedWork
-from jaxrl.records import SamplerCounts
 from jaxrl.run.layout import Layout
 from jaxrl.sampler.batches import DecodeBatch, lay_out
 from jaxrl.sampler.scheduler import Decoded, Schedule, Scheduler
 from jaxrl.sampler.sequence import Request, SamplingParams
 from jaxrl.sampler.sizes import SamplerSizes
+from jaxrl.types import SamplerCounts
 
 T = TypeVar("T")
 
@@ -118,7 +118,7 @@ def planned_sizes(workload: Workload) -> tuple[SamplerSizes, int]:
     }
     work = PlannedWork(parse({}, settings))
     devices = pod_devices(f"h100-{workload.gpus}", 1)
-    layout = Layout(work.config, work.architecture, work.vocabulary, devices)
+    layout = Layout(work.config, work.spec, work.vocabulary, devices)
     sampler = RunPrograms(layout, work).sampler
     assert sampler is not None
     return sampler.sizes, sampler.replicas

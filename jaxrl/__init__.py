@@ -13,7 +13,7 @@ from jaxrl.agents.tool_loop import run_tools
 from jaxrl.config.files import default_config, load_config
 from jaxrl.config.schema import Config
 from jaxrl.errors import InputError, LimitReached
-from jaxrl.records import Sample
+from jaxrl.types import Sample
 
 __all__ = [
     "Config",
@@ -36,7 +36,7 @@ def train(config: Config | Any, workdir: str | os.PathLike[str]) -> dict[str, An
     `InputError`. SIGTERM or SIGINT saves a checkpoint and raises `SystemExit(75)`.
     """
     from jaxrl.config.parse import parse
-    from jaxrl.parallel.gpu_memory import raise_gpu_memory_share
+    from jaxrl.distributed.gpu_memory import raise_gpu_memory_share
     from jaxrl.run import loop
 
     raise_gpu_memory_share()

@@ -22,7 +22,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
 import jax
 import pytest
 
-from jaxrl.models.model import Model
+from jaxrl.models.network import Network
 from jaxrl.plan.topology import has_gpu_compiler
 from tests import gcs_stand_in, helpers
 
@@ -58,7 +58,7 @@ def _built_programs():
 
 
 def _comparable(argument):
-    return (argument.architecture, argument.lora) if isinstance(argument, Model) else argument
+    return (argument.spec, argument.lora) if isinstance(argument, Network) else argument
 
 
 def _reusing(target, built_programs):
@@ -157,7 +157,7 @@ def storage(_storage):
 @pytest.fixture(scope="session")
 def smollm2():
     from jaxrl.errors import InputError, RunError
-    from jaxrl.models.folder import find_folder
+    from jaxrl.models.hf.hub import find_folder
 
     try:
         return find_folder("HuggingFaceTB/SmolLM2-135M-Instruct", with_weights=True)

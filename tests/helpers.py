@@ -20,10 +20,10 @@ import orbax.checkpoint as ocp
 import jaxrl
 from jaxrl.config.parse import parse
 from jaxrl.config.presets import resolve
-from jaxrl.parallel.mesh import training_mesh
-from jaxrl.records import Draw, Group, Prompt, Response, Score
+from jaxrl.distributed.mesh import training_mesh
 from jaxrl.run.setup import Setup
 from jaxrl.sampler.sequence import Request
+from jaxrl.types import Draw, Group, Prompt, Score, Trajectory
 
 ROOT = Path(__file__).parents[1]
 REWARDS = str(ROOT / "tests" / "rewards_for_tests.py")
@@ -239,7 +239,7 @@ def assert_same_to_rounding(a, b, added_metrics=()):
 def response(index=0, tokens=(3,), reward=None, advantage=None, entropy=0.0):
     zeros = np.zeros(len(tokens), np.float32)
     score = Score(reward, () if reward is None else (reward,))
-    return Response(
+    return Trajectory(
         index, np.array(tokens), zeros, zeros + entropy, zeros, "stop", "", score, advantage
     )
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from jaxrl.config.paths import locate
 from jaxrl.examples import build, rewards
-from jaxrl.records import Sample
+from jaxrl.storage.paths import locate
+from jaxrl.types import Sample
 from tests.helpers import ROOT, Folder, assert_identical, finish, read_lines, start
 
 OUR_LINES = r"(checking|using|loading|compiling|evaluation at|step \d+/|finished at) ?[ -~]*"

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from benchmarks.gguf_file import convert
 from benchmarks.job import Job, Report, Step, serve
-from jaxrl.text.tokenizer import Tokenizer
+from jaxrl.tokenization.tokenizer import Tokenizer
 
 _VARIANTS = ["-fa on", "-fa off", "-fa on -kvu", "-fa off -kvu"]
 _CACHE_BLOCK = 256

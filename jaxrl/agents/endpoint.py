@@ -11,8 +11,8 @@ from collections.abc import Coroutine
 from typing import Any
 
 from jaxrl.agents.episode import Address
-from jaxrl.agents.questions import Ask, Ended, Reply
-from jaxrl.agents.wire import Completion, error_body, model_list
+from jaxrl.agents.protocol import Completion, error_body, model_list
+from jaxrl.agents.requests import Ask, ChatResponse, Ended
 from jaxrl.errors import InputError, LimitReached
 
 try:
@@ -111,7 +111,7 @@ class Endpoint:
         pieces: asyncio.Queue[str | None] = asyncio.Queue()
         question.on_text = lambda text: self._loop.call_soon_threadsafe(pieces.put_nowait, text)
         ask(question)
-        reply: asyncio.Future[Reply] = asyncio.wrap_future(question.reply)
+        reply: asyncio.Future[ChatResponse] = asyncio.wrap_future(question.reply)
         reply.add_done_callback(lambda _: pieces.put_nowait(None))
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
         response = web.StreamResponse(headers=headers)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxrl.agents.questions import Ask, make_question
+from jaxrl.agents.requests import Ask, make_request
 
 
 class Address(NamedTuple):
@@ -35,7 +35,7 @@ class Episode:
         """
         if isinstance(tools, list | tuple):
             tools = [tool_schema(tool) if callable(tool) else tool for tool in tools]
-        self._ask(question := make_question(messages, tools))
+        self._ask(question := make_request(messages, tools))
         return (await asyncio.wrap_future(question.reply)).message
 
     @property

@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxrl.agents.episode import Episode
 from jaxrl.errors import InputError, LimitReached
-from jaxrl.records import Messages
-from jaxrl.text.tool_calls import holds_malformed_call
+from jaxrl.tokenization.tool_calls import holds_malformed_call
+from jaxrl.types import Messages
 
 _MALFORMED = "Error: a tool call must be a JSON object with the tool's name and its arguments."
 

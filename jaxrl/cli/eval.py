@@ -14,7 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     join_processes(flags)
     config, snapshot = read_model(flags)
-    from jaxrl.parallel.processes import is_leader
+    from jaxrl.distributed.processes import is_leader
     from jaxrl.run.inference import evaluate
 
     metrics = evaluate(config, snapshot)

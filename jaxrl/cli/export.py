@@ -4,9 +4,9 @@ import argparse
 import sys
 
 from jaxrl.cli.flags import read_model
-from jaxrl.config.paths import locate_workdir
 from jaxrl.errors import InputError
 from jaxrl.metrics.progress import printable
+from jaxrl.storage.paths import locate_workdir
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl.config.files import read_file
 from jaxrl.config.parse import flatten, from_text, parse
-from jaxrl.config.paths import locate_workdir
 from jaxrl.config.schema import Config, MeshConfig
 from jaxrl.errors import InputError
+from jaxrl.storage.paths import locate_workdir
 
 if TYPE_CHECKING:
     from jaxrl.run.snapshot import Snapshot
@@ -106,8 +106,8 @@ def join_processes(flags: argparse.Namespace) -> bool:
         raise InputError(f"--heartbeat_seconds must be at least 1, not {flags.heartbeat_seconds}.")
     import jax
 
-    from jaxrl.parallel.cluster import join
-    from jaxrl.parallel.compilation import configure_cache
+    from jaxrl.distributed.cluster import join
+    from jaxrl.distributed.compilation import configure_cache
 
     several = join(address, count, index, flags.heartbeat_seconds)
     configure_cache()

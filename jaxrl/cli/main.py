@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 from jaxrl.cli import eval as evaluate
 from jaxrl.cli import export, plan, report, sample, serve, train
 from jaxrl.cli.flags import add_settings, split_overrides
+from jaxrl.distributed.gpu_memory import raise_gpu_memory_share
 from jaxrl.errors import InputError, Interrupted, RunError
 from jaxrl.metrics.progress import printable
-from jaxrl.parallel.gpu_memory import raise_gpu_memory_share
 
 _COMMANDS = {
     "train": train,

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from jaxrl.config.paths import locate_workdir
 from jaxrl.errors import InputError
 from jaxrl.metrics.progress import printable
+from jaxrl.storage.paths import locate_workdir
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def run(flags: argparse.Namespace) -> None:
         raise InputError("--workdir is empty.")
     if flags.output is not None and not flags.output.lower().endswith((".html", ".htm")):
         raise InputError(f"--output={flags.output} must name a file that ends in .html.")
-    from jaxrl.metrics.report.page import write_report
+    from jaxrl.report.page import write_report
 
     workdirs = [locate_workdir(workdir) for workdir in flags.workdir]
     output = locate_workdir(flags.output) if flags.output else workdirs[0] / "report.html"

@@ -22,7 +22,7 @@ def run(flags: argparse.Namespace) -> None:
         raise InputError(f"--count must be at least 1, not {flags.count}.")
     join_processes(flags)
     config, snapshot = read_model(flags)
-    from jaxrl.parallel.processes import is_leader
+    from jaxrl.distributed.processes import is_leader
     from jaxrl.run.inference import sample
 
     text = "\n---\n".join(sample(config, snapshot, flags.prompt, flags.count))

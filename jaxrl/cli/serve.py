@@ -26,7 +26,7 @@ def run(flags: argparse.Namespace) -> None:
     key = os.environ.get(_KEY_VARIABLE, "").strip() or None
     join_processes(flags)
     config, snapshot = read_model(flags)
-    from jaxrl.run.serving import serve
+    from jaxrl.serve.server import serve
 
     def announce(address: Address) -> None:
         shown = {"base_url": address.base_url} if key else address._asdict()

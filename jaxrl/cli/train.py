@@ -14,7 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     if not flags.workdir:
         raise InputError("--workdir is empty.")
-    from jaxrl.parallel.processes import together
+    from jaxrl.distributed.processes import together
     from jaxrl.run.signals import StopRequest
 
     # A process that left by itself, on a signal or a mistake, would leave the others waiting.

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from jaxrl.config.paths import locate_on_disk
 from jaxrl.errors import InputError, suggest
+from jaxrl.storage.paths import locate_on_disk
 
 
 def find_function(setting: str, spec: str, *parameters: str) -> Callable[..., Any]:

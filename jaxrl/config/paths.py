@@ -2,40 +2,16 @@
 
 import glob
 import os
-from pathlib import Path
 from typing import Any
 
-from jaxrl.bucket import BUCKET_PREFIX, BucketPath, Location
 from jaxrl.config.parse import flatten, updated
 from jaxrl.config.rows import is_placeholder
 from jaxrl.config.schema import FUNCTION_SETTINGS, PATH_SETTINGS, Config, Paths
-from jaxrl.errors import InputError
-
-EXAMPLE_PREFIX = "example:"
-
-
-def locate(path: str | os.PathLike[str]) -> Location:
-    """The place that a path names. It may start with `gs://`, `~` or `example:`."""
-    path = os.fspath(path)
-    return BucketPath.parse(path) if path.startswith(BUCKET_PREFIX) else locate_on_disk(path)
+from jaxrl.storage.bucket import BUCKET_PREFIX
+from jaxrl.storage.paths import EXAMPLE_PREFIX, locate_on_disk
 
 
-def locate_on_disk(path: str) -> Path:
-    if "://" in path:
-        raise InputError(f"{path}: paths are local, or gs:// for a workdir, data or a model.")
-    if path.startswith(EXAMPLE_PREFIX):
-        return Path(__file__).parents[1] / "examples" / path.removeprefix(EXAMPLE_PREFIX)
-    return Path(path).expanduser()
-
-
-def locate_workdir(path: str | os.PathLike[str]) -> Location:
-    if os.fspath(path).startswith("gs:/") and not os.fspath(path).startswith(BUCKET_PREFIX):
-        raise InputError(f"{path} lacks a slash, which pathlib drops; give gs:// paths as text.")
-    place = locate(path)
-    return place.absolute() if isinstance(place, Path) else place
-
-
-def anchor(config: Config) -> Config:
+def absolutize_paths(config: Config) -> Config:
     """Make relative paths absolute, so that a stored config works from any directory."""
 
     def absolute(path: str) -> str:

@@ -147,7 +147,7 @@ def check_training(config: Config) -> None:
         raise InputError("algorithm.teacher_path needs sampled responses, which sft has not.")
 
 
-def unread(given: Config) -> list[str]:
+def unused_settings(given: Config) -> list[str]:
     """The settings that were changed from their defaults, and that others leave without effect."""
     config = resolve(given)
     a, values, defaults = config.algorithm, flatten(given), flatten(Config())

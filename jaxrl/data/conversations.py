@@ -7,9 +7,9 @@ from jaxrl.config.schema import DataConfig
 from jaxrl.data.lengths import Estimator
 from jaxrl.data.prompts import PromptSet
 from jaxrl.data.rows import ConversationReader, Fields, is_only_text
-from jaxrl.records import Messages, Prompt, Turn
-from jaxrl.text.tokenizer import Tokenizer
-from jaxrl.text.turns import chat_turns, plain_turn
+from jaxrl.tokenization.tokenizer import Tokenizer
+from jaxrl.tokenization.turns import chat_turns, plain_turn
+from jaxrl.types import Messages, Prompt, Turn
 
 
 class ConversationSet(PromptSet):

@@ -12,10 +12,11 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from jaxrl.bucket import BucketPath, Location
 from jaxrl.data.formats import json, table, text
 from jaxrl.data.formats.record import Record
 from jaxrl.errors import InputError, RunError
+from jaxrl.storage.bucket import BucketPath
+from jaxrl.storage.paths import Location
 
 _HEAD_BYTES = 2**16
 _UNREADABLE = {

@@ -2,7 +2,7 @@
 
 from jaxrl.config.schema import PROMPT_FIELD, DataConfig
 from jaxrl.errors import InputError
-from jaxrl.records import Messages
+from jaxrl.types import Messages
 
 
 def frame(prompt: str | Messages, config: DataConfig, has_template: bool) -> str | Messages:

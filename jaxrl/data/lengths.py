@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxrl.data.rows import is_only_text
 from jaxrl.errors import InputError
-from jaxrl.records import Messages
-from jaxrl.text.tokenizer import Tokenizer
+from jaxrl.tokenization.tokenizer import Tokenizer
+from jaxrl.types import Messages
 
 _CHECKED_ROWS = 2048
 _KEPT_WORDS, _KEPT_WORD_LENGTH, _KEPT_SHAPES = 500_000, 48, 256

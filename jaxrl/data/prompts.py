@@ -15,8 +15,8 @@ from jaxrl.data.lengths import Estimator, settle
 from jaxrl.data.rows import Fields, RowReader
 from jaxrl.data.source import Part, read_source
 from jaxrl.errors import InputError, RunError
-from jaxrl.records import Messages, Prompt
-from jaxrl.text.tokenizer import Tokenizer
+from jaxrl.tokenization.tokenizer import Tokenizer
+from jaxrl.types import Messages, Prompt
 
 __all__ = ["PromptSet", "read_source"]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxrl.data.values import without_nulls
 from jaxrl.errors import InputError
-from jaxrl.records import Messages
+from jaxrl.types import Messages
 
 PROMPT_KEYS = ("prompt", "question", "problem", "input", "messages")
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "label", "solution")

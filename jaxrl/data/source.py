@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl.bucket import BucketPath, Location
-from jaxrl.config.paths import locate
 from jaxrl.config.rows import GivenRows, is_placeholder
 from jaxrl.data.files import RowFile
 from jaxrl.data.rows import PROMPT_KEYS
 from jaxrl.data.values import plain
 from jaxrl.errors import InputError
+from jaxrl.storage.bucket import BucketPath
+from jaxrl.storage.paths import Location, locate
 
 
 class RowSequence:

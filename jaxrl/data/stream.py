@@ -4,9 +4,9 @@ from typing import Protocol
 
 import grain
 
+from jaxrl.distributed.randomness import Purpose, root_key
 from jaxrl.errors import InputError
-from jaxrl.parallel.randomness import Purpose, root_key
-from jaxrl.records import Draw, Prompt
+from jaxrl.types import Draw, Prompt
 
 
 class Prompts(Protocol):

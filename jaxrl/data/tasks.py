@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from jaxrl.data.prompts import PromptSet
 from jaxrl.data.rows import Fields, Row, RowReader
 from jaxrl.errors import InputError
-from jaxrl.records import Prompt
+from jaxrl.types import Prompt
 
 
 class _TaskReader(RowReader):

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from jaxrl.records import Sample
+from jaxrl.types import Sample
 
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"

@@ -13,14 +13,14 @@ DENSE_TOKENS = 1024
 _BLOCK_TOKENS = 256
 
 
-class Sight(NamedTuple):
+class AttentionOptions(NamedTuple):
     """How a layer's attention departs from the plain causal kind."""
 
     window: int | None = None
     """A token sees this many, itself among them."""
     soft_cap: float | None = None
 
-    def within(self, longest: int) -> "Sight":
+    def within(self, longest: int) -> "AttentionOptions":
         """Without a window that no sequence is long enough to notice."""
         return self._replace(window=None) if (self.window or 0) >= longest else self
 
@@ -71,7 +71,7 @@ class Spans(NamedTuple):
     prefix_end: Array
 
 
-class Tree(NamedTuple):
+class PrefixMask(NamedTuple):
     """A token sees the earlier tokens of its own segment and of its parent segment.
 
     A prompt is its own parent, and its responses follow it. Padding is segment 0: no token sees
@@ -99,11 +99,11 @@ def tree_attention(
     q: Float[Array, "rows tokens heads dim"],
     k: Float[Array, "rows tokens kv_heads dim"],
     v: Float[Array, "rows tokens kv_heads dim"],
-    tree: Tree,
-    sight: Sight,
+    tree: PrefixMask,
+    sight: AttentionOptions,
 ) -> Float[Array, "rows tokens heads dim"]:
     rows, tokens, _, dim = q.shape
-    keys, spans = tree.segment[:, None, :], jax.vmap(Tree.spans)(tree)
+    keys, spans = tree.segment[:, None, :], jax.vmap(PrefixMask.spans)(tree)
     positions = jnp.arange(tokens) - spans.start + spans.prefix_end - spans.prefix_start
 
     def attend(start: int | Array, size: int) -> Array:

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from jaxrl.kernels.attention import Sight, Tree, tree_attention
-from jaxrl.kernels.by_sequence import attention_by_sequence
+from jaxrl.kernels.attention import AttentionOptions, PrefixMask, tree_attention
+from jaxrl.kernels.cpu.tiled import tiled_attention
+from jaxrl.kernels.gpu.by_sequence import attention_by_sequence
 from jaxrl.kernels.paged import (
     PagedAttention,
     cpu_attention,
     looped_attention,
     reference_attention,
 )
-from jaxrl.kernels.tiled import tiled_attention
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Kernels:
     """Each function runs on one device's share of the rows and heads."""
 
     rows_name: str = "XLA"
-    rows: Callable[[Array, Array, Array, Tree, Sight], Array] = tree_attention
+    rows: Callable[[Array, Array, Array, PrefixMask, AttentionOptions], Array] = tree_attention
     """For training."""
     paged: PagedKernel = PagedKernel()
 
@@ -61,7 +61,7 @@ def choose_kernels(
     """
     paged = _choose_paged(device, dtype, head_dim, query_group)
     if device.platform == "tpu":
-        from jaxrl.kernels import splash
+        from jaxrl.kernels.tpu import splash
 
         return Kernels("splash", splash.splash_attention, paged)
     if device.platform == "gpu" and not has_soft_cap and _cudnn_runs(device, dtype, head_dim):
@@ -77,7 +77,7 @@ def _choose_paged(device: Any, dtype: str, head_dim: int, query_group: int) -> P
             "blocks", cpu_attention, cpu_attention, skips_padding=True, takes_unwritten_pool=True
         )
     if device.platform == "tpu":
-        from jaxrl.kernels.paged_tpu import LANES, tpu_attention
+        from jaxrl.kernels.tpu.paged import LANES, tpu_attention
 
         if 2 * head_dim % LANES == 0:
             return PagedKernel(
@@ -89,7 +89,7 @@ def _choose_paged(device: Any, dtype: str, head_dim: int, query_group: int) -> P
                 skips_padding=True,
             )
     if device.platform == "gpu" and _generation(device) == 9 and dtype == "bfloat16":
-        from jaxrl.kernels.paged_hopper import HEAD_DIMS, MAX_ROWS, hopper_attention
+        from jaxrl.kernels.gpu.paged import HEAD_DIMS, MAX_ROWS, hopper_attention
 
         if head_dim in HEAD_DIMS and query_group <= MAX_ROWS:
             return PagedKernel(
@@ -104,7 +104,7 @@ def _choose_paged(device: Any, dtype: str, head_dim: int, query_group: int) -> P
 
 
 def flash_attention(
-    q: Array, k: Array, v: Array, tree: Tree, sight: Sight, implementation: Any
+    q: Array, k: Array, v: Array, tree: PrefixMask, sight: AttentionOptions, implementation: Any
 ) -> Array:
     causal = functools.partial(
         jax.nn.dot_product_attention,

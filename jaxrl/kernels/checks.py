@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.kernels.attention import Sight, Tree, tree_attention
+from jaxrl.kernels.attention import AttentionOptions, PrefixMask, tree_attention
 from jaxrl.kernels.backends import Kernels, PagedKernel
 from jaxrl.kernels.paged import PagedAttention, Runs, reference_attention
 
@@ -63,16 +63,16 @@ def training_error(kernels: Kernels, heads: Heads) -> float:
     if kernels.rows is tree_attention:
         return 0.0
     segment = jnp.asarray([np.repeat([1, 2, 3], _SEGMENT_TOKENS)], jnp.int32)
-    tree = Tree(segment=segment, parent=jnp.ones_like(segment))
+    tree = PrefixMask(segment=segment, parent=jnp.ones_like(segment))
     q, k, v, cotangent = (
         _normal(seed, (*segment.shape, count, heads.dim), heads.dtype)
         for seed, count in enumerate((heads.query_group, 1, 1, heads.query_group))
     )
 
-    def results(kernel: Any, q: Any, k: Any, v: Any, cotangent: Any, tree: Tree) -> list[Any]:
+    def results(kernel: Any, q: Any, k: Any, v: Any, cotangent: Any, tree: PrefixMask) -> list[Any]:
         found = []
         for window in {None, _WINDOW if heads.has_window else None}:
-            sight = Sight(window, heads.soft_cap)
+            sight = AttentionOptions(window, heads.soft_cap)
             output, pull_back = jax.vjp(lambda *qkv, s=sight: kernel(*qkv, tree, s), q, k, v)
             found += [output, *pull_back(cotangent)]
         return found

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxrl.config.functions import find_function
 from jaxrl.config.schema import Config
-from jaxrl.parallel.processes import ask_user_code
-from jaxrl.records import Group, Response
+from jaxrl.distributed.processes import ask_user_code
+from jaxrl.types import Group, Trajectory
 
 _EPSILON = 1e-6
 
@@ -27,10 +27,10 @@ class Advantages:
         if self._kind in ("one", "zero"):
             value = float(self._kind == "one")
             return [
-                Group(g.draw, tuple(replace(r, advantage=value) for r in g.responses))
+                Group(g.draw, tuple(replace(r, advantage=value) for r in g.trajectories))
                 for g in groups
             ]
-        scored = [[r for r in g.responses if r.score.reward is not None] for g in groups]
+        scored = [[r for r in g.trajectories if r.score.reward is not None] for g in groups]
         lengths = [np.array([len(r.tokens) for r in responses]) for responses in scored]
         rewards = [g.rewards - self._penalty(rs) for g, rs in zip(groups, scored, strict=True)]
         if self._own:
@@ -43,7 +43,7 @@ class Advantages:
             values = list(map(self._within_group, rewards))
         return list(map(_assigned, groups, values))
 
-    def _penalty(self, responses: Sequence[Response]) -> np.ndarray:
+    def _penalty(self, responses: Sequence[Trajectory]) -> np.ndarray:
         span = self._algorithm.overlong_tokens or 0
         lengths = np.array([response.longest_reply for response in responses])
         over = np.maximum(0, lengths - (self._limit - span))
@@ -74,6 +74,7 @@ def _mean(rewards: np.ndarray) -> float:
 def _assigned(group: Group, advantages: np.ndarray) -> Group:
     values = iter(advantages.tolist())
     responses = (
-        r if r.score.reward is None else replace(r, advantage=next(values)) for r in group.responses
+        r if r.score.reward is None else replace(r, advantage=next(values))
+        for r in group.trajectories
     )
     return Group(group.draw, tuple(responses))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl.records import Response, Turn
+from jaxrl.types import Trajectory, Turn
 
 
 class Branch(NamedTuple):
@@ -19,7 +19,7 @@ class Branch(NamedTuple):
     """Which of the response's tokens they are."""
 
 
-def branches(prompt: Sequence[int], response: Response) -> list[Branch]:
+def branches(prompt: Sequence[int], response: Trajectory) -> list[Branch]:
     """A turn goes on in the branch before it, unless the template rewrote something in that."""
     if not response.turns:
         return [Branch(prompt, response.tokens, slice(None), slice(None))]

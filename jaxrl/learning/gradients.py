@@ -9,14 +9,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array
 
 from jaxrl.config.schema import AlgorithmConfig
-from jaxrl.kernels.attention import Sight, Tree
-from jaxrl.kernels.backends import Kernels
-from jaxrl.kernels.logprobs import Distribution, target_logprobs
-from jaxrl.learning.loss import Loss, Others, PerToken, Totals
-from jaxrl.learning.packing import Batch, Rows, micro_batches
-from jaxrl.learning.sizes import BatchShape, BatchSizes
-from jaxrl.models.model import Model, Weights
-from jaxrl.parallel.mesh import (
+from jaxrl.distributed.mesh import (
     batch_shards,
     constrain,
     put_batch,
@@ -24,12 +17,19 @@ from jaxrl.parallel.mesh import (
     sharding,
     true_precision,
 )
+from jaxrl.kernels.attention import AttentionOptions, PrefixMask
+from jaxrl.kernels.backends import Kernels
+from jaxrl.kernels.logprobs import Distribution, target_logprobs
+from jaxrl.learning.loss import Loss, Others, PerToken, Totals
+from jaxrl.learning.packing import Batch, Rows, micro_batches
+from jaxrl.learning.sizes import BatchShape, BatchSizes
+from jaxrl.models.network import Network, Params
 
 
 class Gradients:
     def __init__(
         self,
-        model: Model,
+        model: Network,
         mesh: Mesh,
         dtype: str,
         kernels: Kernels,
@@ -43,13 +43,13 @@ class Gradients:
         self.mesh, self.sizes, self._kernels = mesh, sizes, kernels
         self._loss = Loss(algorithm)
 
-        declared = model.only_trained(model.declarations)
+        declared = model.only_trained(model.param_specs)
 
-        def zero_sums() -> tuple[Weights, Totals]:
+        def zero_sums() -> tuple[Params, Totals]:
             zeros = {n: jnp.zeros(d.shape, jnp.float32) for n, d in declared.items()}
             return zeros, Totals(*jnp.zeros(len(Totals._fields), jnp.float32))
 
-        def forward_only(weights: Weights, batch: Batch) -> PerToken:
+        def forward_only(weights: Params, batch: Batch) -> PerToken:
             with true_precision(mesh, dtype):
                 return self._forward(weights, batch)[0]
 
@@ -66,11 +66,13 @@ class Gradients:
         batches = micro_batches(rows, shards, shape.rows_per_shard, shape.row_tokens, version)
         return (put_batch(self.mesh, batch) for batch in batches)
 
-    def _forward(self, weights: Weights, batch: Batch) -> tuple[PerToken, PerToken]:
+    def _forward(self, weights: Params, batch: Batch) -> tuple[PerToken, PerToken]:
         place, shards = functools.partial(constrain, self.mesh), batch_shards(self.mesh)
 
-        def attend(q: Array, k: Array, v: Array, _: None, sight: Sight) -> tuple[Array, None]:
-            heads = self.model.architecture.split_kv_heads(self.mesh.shape["tensor"])
+        def attend(
+            q: Array, k: Array, v: Array, _: None, sight: AttentionOptions
+        ) -> tuple[Array, None]:
+            heads = self.model.spec.split_kv_heads(self.mesh.shape["tensor"])
             k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
             by_head = sharding(self.mesh, q.shape, ("batch", None, "heads", None)).spec
             row_tokens = batch.tokens.shape[1]  # no sample is longer than its row
@@ -82,7 +84,7 @@ class Gradients:
                 out_specs=by_head,
                 check_vma=False,
             )
-            return per_device(q, k, v, Tree(batch.segment, batch.parent)), None
+            return per_device(q, k, v, PrefixMask(batch.segment, batch.parent)), None
 
         def by_shard(x: Array) -> Array:
             x = x.reshape(shards, -1, *x.shape[2:])
@@ -113,18 +115,18 @@ class Gradients:
 
     def _accumulate(
         self,
-        weights: Weights,
-        sums: tuple[Weights, Totals],
+        weights: Params,
+        sums: tuple[Params, Totals],
         batch: Batch,
         others: Others,
         has_old: bool,
-    ) -> tuple[tuple[Weights, Totals], PerToken]:
+    ) -> tuple[tuple[Params, Totals], PerToken]:
         """Add a micro-batch's gradient and totals to `sums`, and return its old log-probabilities.
 
         Without `has_old`, the old policy is this very pass, so the ratio is exactly 1.
         """
 
-        def loss(trained: Weights) -> tuple[Array, tuple[Totals, PerToken]]:
+        def loss(trained: Params) -> tuple[Array, tuple[Totals, PerToken]]:
             logprobs, entropies = self._forward(weights | trained, batch)
             before = jnp.where(has_old, others.old, jax.lax.stop_gradient(logprobs))
             totals = self._loss(batch, logprobs, entropies, others._replace(old=before))

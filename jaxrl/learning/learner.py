@@ -12,13 +12,13 @@ import numpy as np
 from jax.profiler import TraceAnnotation, annotate_function
 
 from jaxrl.config.schema import OptimizerConfig
+from jaxrl.distributed.randomness import Purpose, root_key
 from jaxrl.learning.gradients import Gradients
 from jaxrl.learning.loss import Others, Totals
 from jaxrl.learning.optimizer import Optimizer, learning_rate
 from jaxrl.learning.packing import Batch, longest_packed, pack, row_counts, with_loss
-from jaxrl.models.model import Weights
-from jaxrl.parallel.randomness import Purpose, root_key
-from jaxrl.records import Group
+from jaxrl.models.network import Params
+from jaxrl.types import Group
 
 Pause = Callable[[], None]
 
@@ -31,7 +31,7 @@ def _go_on() -> None:
 class Policy:
     """What training changes."""
 
-    weights: Weights
+    weights: Params
     """All of them, frozen ones too."""
     optimizer_state: Any
     updates: int = 0
@@ -43,7 +43,7 @@ class Frozen(NamedTuple):
     """A model that only gives log-probabilities."""
 
     programs: Gradients
-    weights: Weights
+    weights: Params
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Learner:
         }
         return metrics, sum(minibatch.flops for minibatch in minibatches)
 
-    def compiler(self, weights: Weights) -> Callable[[], None]:
+    def compiler(self, weights: Params) -> Callable[[], None]:
         """A function that compiles an update in its smallest shape, and touches no array."""
         programs, optimizer = self.gradients, self.optimizer
         batch = next(programs.put([[]], 0, programs.sizes.shape_for(0)))
@@ -160,7 +160,7 @@ class Learner:
         self,
         groups: Sequence[Group],
         version: int = 0,
-        old_weights: Weights | None = None,
+        old_weights: Params | None = None,
         pause: Pause = _go_on,
     ) -> Minibatch:
         programs, algorithm = self.gradients, self.gradients.algorithm
@@ -184,8 +184,8 @@ class Learner:
 
     @functools.partial(annotate_function, name="gradient")
     def gradient(
-        self, weights: Weights, minibatch: Minibatch, pause: Pause = _go_on
-    ) -> tuple[Weights, Totals]:
+        self, weights: Params, minibatch: Minibatch, pause: Pause = _go_on
+    ) -> tuple[Params, Totals]:
         sums, previous = self.gradients.zero_sums(), None
         for micro in minibatch.micro_batches:
             sums, old = self.gradients.accumulate(

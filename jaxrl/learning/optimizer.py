@@ -12,9 +12,9 @@ from jax.sharding import Mesh
 
 from jaxrl.config.functions import find_function, without_folder
 from jaxrl.config.schema import OptimizerConfig
+from jaxrl.distributed.mesh import replicated
 from jaxrl.errors import InputError
-from jaxrl.models.model import Model, Weights
-from jaxrl.parallel.mesh import replicated
+from jaxrl.models.network import Network, Params
 
 
 def learning_rate(config: OptimizerConfig, update: int) -> float:
@@ -44,7 +44,7 @@ class _AdamW:
         self._decay = optax.add_decayed_weights(config.weight_decay, matrices)
         self.init = self._adam.init
 
-    def update(self, gradients: Weights, state: Any, weights: Weights, rate: float) -> Any:
+    def update(self, gradients: Params, state: Any, weights: Params, rate: float) -> Any:
         updates, state = self._adam.update(gradients, state)
         updates, _ = self._decay.update(updates, self._decay.init(weights), weights)
         return optax.tree.scale(-rate, updates), state
@@ -88,25 +88,25 @@ class _Own:
     def _flat(self, state: Any) -> dict[str, Any]:
         return dict(zip(self._names, jax.tree.leaves(state), strict=True))
 
-    def init(self, weights: Weights) -> dict[str, Any]:
+    def init(self, weights: Params) -> dict[str, Any]:
         return self._flat(self._make(jnp.ones(())).init(weights))
 
-    def update(self, gradients: Weights, state: Any, weights: Weights, rate: float) -> Any:
+    def update(self, gradients: Params, state: Any, weights: Params, rate: float) -> Any:
         state = jax.tree.unflatten(self._tree, [state[name] for name in self._names])
         updates, state = self._make(rate).update(gradients, state, weights)
         return updates, self._flat(state)
 
 
 class Optimizer:
-    def __init__(self, config: OptimizerConfig, model: Model, mesh: Mesh) -> None:
+    def __init__(self, config: OptimizerConfig, model: Network, mesh: Mesh) -> None:
         abstract = model.only_trained(model.abstract(mesh))
         rule = _Own(config.function, abstract) if config.function else _AdamW(config, abstract)
         self.identity = rule.identity
         """Equal for optimizers that can take over each other's state."""
 
         def apply_update(
-            weights: Weights, state: Any, gradients: Weights, norm: jax.Array, rate: float
-        ) -> tuple[Weights, Any]:
+            weights: Params, state: Any, gradients: Params, norm: jax.Array, rate: float
+        ) -> tuple[Params, Any]:
             if (limit := config.max_grad_norm) is not None:
                 gradients = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
             updates, state = rule.update(gradients, state, weights, rate)

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxrl.config.schema import AlgorithmConfig
 from jaxrl.learning.branches import Branch, branches
-from jaxrl.records import Group, Response
+from jaxrl.types import Group, Trajectory
 
 
 class Batch(NamedTuple):
@@ -38,7 +38,7 @@ class Piece:
     """A prompt and those of its branches that share a row, each with its tokens' weight."""
 
     prompt: Sequence[int]
-    members: list[tuple[Branch, Response, float]] = field(default_factory=list)
+    members: list[tuple[Branch, Trajectory, float]] = field(default_factory=list)
     response_tokens: int = 0
 
     def __len__(self) -> int:
@@ -48,14 +48,14 @@ class Piece:
 Rows = Sequence[Sequence[Piece]]
 
 
-def with_loss(group: Group, algorithm: AlgorithmConfig) -> list[Response]:
+def with_loss(group: Group, algorithm: AlgorithmConfig) -> list[Trajectory]:
     """The samples that count in the loss and its divisor."""
     masked = "length" if algorithm.mask_truncated else None
-    trained = (r for r in group.responses if r.advantage is not None and len(r.tokens))
+    trained = (r for r in group.trajectories if r.advantage is not None and len(r.tokens))
     return [r for r in trained if r.stop_reason != masked]
 
 
-def _with_gradient(group: Group, algorithm: AlgorithmConfig) -> list[Response]:
+def _with_gradient(group: Group, algorithm: AlgorithmConfig) -> list[Trajectory]:
     """The samples whose loss may be other than 0."""
     other_terms = algorithm.kl_weight or algorithm.entropy_weight or algorithm.teacher_path
     keeps_all = other_terms or ":" in (algorithm.surrogate or "")

@@ -13,12 +13,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl.config.schema import Config
+from jaxrl.distributed.mesh import batch_shards, device_bytes, platform, round_up
 from jaxrl.errors import InputError
 from jaxrl.kernels.attention import DENSE_TOKENS, tree_attention
 from jaxrl.kernels.backends import Kernels
-from jaxrl.models.architecture import Architecture
-from jaxrl.models.model import Model
-from jaxrl.parallel.mesh import batch_shards, device_bytes, platform, round_up
+from jaxrl.models.network import Network
+from jaxrl.models.spec import ModelSpec
 
 _MEMORY_SHARE = 0.25
 _SHORTEST_LIMIT = 256
@@ -82,7 +82,7 @@ def longest_sample(config: Config, prompt_lengths: np.ndarray) -> int:
 
 def choose_sizes(
     config: Config,
-    model: Model,
+    model: Network,
     mesh: Mesh,
     dtype: str,
     kernels: Kernels,
@@ -101,7 +101,7 @@ def choose_sizes(
 
 def _sizes_for(
     config: Config,
-    model: Model,
+    model: Network,
     mesh: Mesh,
     dtype: str,
     kernels: Kernels,
@@ -124,7 +124,7 @@ def _sizes_for(
 
     if budget is None:
         scores = row if kernels.rows is tree_attention and row <= DENSE_TOKENS else 0
-        token_bytes = _activation_bytes(model.architecture, dtype, scores, config.model.remat)
+        token_bytes = _activation_bytes(model.spec, dtype, scores, config.model.remat)
         fitting = int(_MEMORY_SHARE * device_bytes(mesh) * mesh.shape["tensor"] / token_bytes)
         budget = max(round_up(longest, 128), min(fitting, max(row, 512 if on_cpu else 8192)))
     budget = min(budget, most_tokens or budget)
@@ -147,7 +147,7 @@ def _sizes_for(
     return BatchSizes(row, rows, chunk, longest, scan)
 
 
-def _activation_bytes(a: Architecture, dtype: str, scores: int, remat: bool) -> int:
+def _activation_bytes(a: ModelSpec, dtype: str, scores: int, remat: bool) -> int:
     """An estimate of what a token keeps for the backward pass, with `scores` for each head."""
     width = jnp.dtype(dtype).itemsize
     layer = width * (10 * a.hidden_size + 4 * a.intermediate_size)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.models.model import Model
-from jaxrl.parallel.chips import CHIPS
-from jaxrl.records import Work
+from jaxrl.distributed.chips import CHIPS
+from jaxrl.models.network import Network
+from jaxrl.types import Work
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
@@ -40,7 +40,7 @@ class Compilations:
 
 
 def performance_metrics(
-    model: Model,
+    model: Network,
     work: Work,
     *,
     update_flops: float,

@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.text import Text
 
-from jaxrl import records
+from jaxrl import types
 
 _PROGRAMS = {
     "extend": "the prefill",
@@ -110,10 +110,10 @@ class Progress:
             f"evaluation at step {step}: {', '.join(parts)} ({metrics['eval/prompts']} prompts)"
         )
 
-    def unscored(self, groups: Sequence[records.Group]) -> None:
+    def unscored(self, groups: Sequence[types.Group]) -> None:
         """Say why samples went unscored: each reason once, and only the first few."""
         for group in groups:
-            for response in group.responses:
+            for response in group.trajectories:
                 failure = response.score.failure
                 if failure and failure not in self._failures and len(self._failures) < _FAILURES:
                     self._failures.add(failure)

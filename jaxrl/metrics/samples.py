@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxrl.records import Group, Response
+from jaxrl.types import Group, Trajectory
 
 
 def length_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    responses = [response for group in groups for response in group.responses]
+    responses = [response for group in groups for response in group.trajectories]
     lengths = [len(response.tokens) for response in responses]
     return {
         "length/mean": statistics.fmean(lengths),
@@ -22,7 +22,7 @@ def length_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 def rollout_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dict[str, float]:
     """Over every group that left the collector, trained on or not."""
-    responses = [response for group in groups for response in group.responses]
+    responses = [response for group in groups for response in group.trajectories]
     rewards = [reward for group in groups for reward in group.rewards]
     metrics = {"train/entropy": _token_entropy(responses), **_episode_metrics(responses)}
     if not rewards:  # distillation needs none
@@ -50,7 +50,7 @@ def rollout_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dic
 
 
 def eval_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
-    responses = [response for group in groups for response in group.responses]
+    responses = [response for group in groups for response in group.trajectories]
     rewards = [reward for group in groups for reward in group.rewards]
     metrics = {
         "prompts": len(groups),
@@ -63,7 +63,7 @@ def eval_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def _episode_metrics(responses: Sequence[Response]) -> dict[str, float]:
+def _episode_metrics(responses: Sequence[Trajectory]) -> dict[str, float]:
     if not responses[0].is_episode:
         return {}
     pairs = (pair for response in responses for pair in itertools.pairwise(response.turns))
@@ -77,8 +77,8 @@ def _episode_metrics(responses: Sequence[Response]) -> dict[str, float]:
 
 def _pass_rates(groups: Sequence[Group]) -> dict[str, float]:
     """The chance that k of a group's samples, drawn without replacement, hold a correct one."""
-    size = len(groups[0].responses)
-    wrong = [sum(not response.score.correct for response in group.responses) for group in groups]
+    size = len(groups[0].trajectories)
+    wrong = [sum(not response.score.correct for response in group.trajectories) for group in groups]
     ks = sorted({size, *(1 << power for power in range(size.bit_length()))})
     return {
         f"pass@{k}": statistics.fmean(1 - math.comb(n, k) / math.comb(size, k) for n in wrong)
@@ -86,6 +86,6 @@ def _pass_rates(groups: Sequence[Group]) -> dict[str, float]:
     }
 
 
-def _token_entropy(responses: Sequence[Response]) -> float:
+def _token_entropy(responses: Sequence[Trajectory]) -> float:
     entropies = np.concatenate([r.entropies for r in responses])
     return float(entropies.mean(dtype=np.float64)) if len(entropies) else math.nan

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from jaxrl.distributed.mesh import Axes
 from jaxrl.kernels.matmul import project
-from jaxrl.models.architecture import Architecture
-from jaxrl.parallel.mesh import Axes
+from jaxrl.models.spec import ModelSpec
 
 Constrain = Callable[[Array, Axes], Array]
 Mix = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
@@ -74,7 +74,7 @@ class Linear(Matrix):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, a: Architecture, size: int) -> None:
+    def __init__(self, a: ModelSpec, size: int) -> None:
         self.centred, self.epsilon = a.family.gemma_layers, a.rms_norm_eps
         self.weight = _declare((None, size), mean=0 if self.centred else 1)
 
@@ -86,16 +86,14 @@ class RMSNorm(nnx.Module):
         return wide.astype(x.dtype) * weight
 
 
-def _projections(
-    a: Architecture, lora: Lora
-) -> Callable[[str, Dimension, Dimension, bool], Linear]:
+def _projections(a: ModelSpec, lora: Lora) -> Callable[[str, Dimension, Dimension, bool], Linear]:
     return lambda name, outputs, inputs, bias: Linear(
         outputs, inputs, a.initializer_range, bias, lora if name in lora.targets else None
     )
 
 
 class Attention(nnx.Module):
-    def __init__(self, a: Architecture, lora: Lora) -> None:
+    def __init__(self, a: ModelSpec, lora: Lora) -> None:
         linear, embed = _projections(a, lora), ("embed", a.hidden_size)
         queries = ("heads", a.num_attention_heads * a.head_dim)
         keys = ("kv_heads", a.num_key_value_heads * a.head_dim)
@@ -120,7 +118,7 @@ class Attention(nnx.Module):
 
 
 class MLP(nnx.Module):
-    def __init__(self, a: Architecture, lora: Lora) -> None:
+    def __init__(self, a: ModelSpec, lora: Lora) -> None:
         linear, embed = _projections(a, lora), ("embed", a.hidden_size)
         inner = ("mlp", a.intermediate_size)
         self.gate_proj = linear("gate_proj", inner, embed, a.mlp_bias)
@@ -135,7 +133,7 @@ class MLP(nnx.Module):
 
 
 class Layer(nnx.Module):
-    def __init__(self, a: Architecture, lora: Lora) -> None:
+    def __init__(self, a: ModelSpec, lora: Lora) -> None:
         self.input_layernorm = RMSNorm(a, a.hidden_size)
         self.self_attn = Attention(a, lora)
         self.post_attention_layernorm = RMSNorm(a, a.hidden_size)

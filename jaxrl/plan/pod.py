@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from jaxrl.distributed.chips import CHIPS
+from jaxrl.distributed.mesh import batch_shards, device_bytes, platform
 from jaxrl.learning.sizes import new_tokens
-from jaxrl.models.model import Model
-from jaxrl.parallel.chips import CHIPS
-from jaxrl.parallel.mesh import batch_shards, device_bytes, platform
+from jaxrl.models.network import Network
 from jaxrl.plan.collectives import Collective, find_collectives
 from jaxrl.plan.programs import Compiled, RunPrograms
 from jaxrl.plan.traffic import open_loops, step_bytes
@@ -21,7 +21,7 @@ _GIB = 2**30
 class PodPlan:
     def __init__(self, workload: Workload, devices: list[Any]) -> None:
         self._workload = workload
-        self.layout = Layout(workload.config, workload.architecture, workload.vocabulary, devices)
+        self.layout = Layout(workload.config, workload.spec, workload.vocabulary, devices)
         self.programs = RunPrograms(self.layout, workload)
         self._chip = CHIPS[devices[0].device_kind]
         self._hbm_bytes = device_bytes(self.layout.mesh)
@@ -170,7 +170,7 @@ class PodPlan:
         passes += 1 - 1 / optimizer.minibatches_per_step if sampler else 0
         update = model.forward_flops(*counts) * passes / peak
         if teacher := self._workload.teacher:
-            update += Model(teacher).forward_flops(*counts) / peak
+            update += Network(teacher).forward_flops(*counts) / peak
         return {
             "decode_seconds_per_token": token,
             "sample_seconds": sample,

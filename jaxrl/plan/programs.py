@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrl.distributed.mesh import batch_sharding, batch_shards, bytes_per_device
 from jaxrl.learning.gradients import Gradients
 from jaxrl.learning.loss import Others
 from jaxrl.learning.optimizer import Optimizer
 from jaxrl.learning.packing import micro_batches
-from jaxrl.parallel.mesh import batch_sharding, batch_shards, bytes_per_device
 from jaxrl.plan.decoding import expected_step
 from jaxrl.plan.workload import Workload
 from jaxrl.run.layout import Layout

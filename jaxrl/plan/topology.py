@@ -10,8 +10,8 @@ from typing import Any
 
 from jax.experimental import topologies
 
+from jaxrl.distributed.gpu_memory import gpu_memory_share
 from jaxrl.errors import InputError
-from jaxrl.parallel.gpu_memory import gpu_memory_share
 
 # For each generation: the torus's dimensions, and what the number in a name counts per chip.
 _GENERATIONS = {"v4": (3, 2), "v5e": (2, 1), "v5p": (3, 2), "v6e": (2, 1), "tpu7x": (3, 2)}

@@ -7,23 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.agents.dialogue import require_template
-from jaxrl.bucket import Location, names_in
+from jaxrl.agents.history import require_template
 from jaxrl.config.parse import updated
-from jaxrl.config.paths import locate_on_disk
 from jaxrl.config.presets import check_training, resolve
 from jaxrl.config.schema import Config, Paths
 from jaxrl.data.prompts import read_source
 from jaxrl.errors import InputError, RunError
 from jaxrl.learning.sizes import longest_sample, new_tokens
-from jaxrl.models.adapter import read_lora
-from jaxrl.models.folder import find_folder, is_hub_name, read_config, read_tokenizer
-from jaxrl.models.model import Model
+from jaxrl.models.hf.hub import find_folder, is_hub_name, read_config, read_tokenizer
+from jaxrl.models.lora import read_lora
+from jaxrl.models.network import Network
 from jaxrl.run.judges import open_judge
 from jaxrl.run.layout import Vocabulary, fit_context, row_limit
 from jaxrl.run.setup import read_prompts
 from jaxrl.run.snapshot import first_model
 from jaxrl.run.teacher import about_the_teacher
+from jaxrl.storage.paths import Location, locate_on_disk, names_in
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Workload:
         read_lora(config.model)
         self.notes: list[str] = []
         folder = self._find_model(config.model.path)
-        self.architecture = architecture = read_config(folder)
+        self.spec = architecture = read_config(folder)
         self.config = config = fit_context(config, architecture)
         self.teacher = None
         if path := config.algorithm.teacher_path:
@@ -108,5 +107,5 @@ class Workload:
             "prompt_tokens": read,
             "max_response_tokens": samples * written,
         }
-        sizes = {"parameters": Model(self.architecture).size, "rows": self.rows}
+        sizes = {"parameters": Network(self.spec).size, "rows": self.rows}
         return sizes | {name: count or None for name, count in counts.items()}

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jaxrl.records import Sample
 from jaxrl.rewards.built_in import Reward
+from jaxrl.types import Sample
 
 _TRL_OWN_COLUMNS = ("prompt", "completion", "completion_ids")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")

@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError
-from jaxrl.records import Sample
 from jaxrl.rewards.choice import choice
+from jaxrl.types import Sample
 
 Reward = Callable[[Sample], Any]
 

@@ -2,9 +2,9 @@
 
 import re
 
-from jaxrl.records import Sample
 from jaxrl.rewards.extraction import STATEMENT, marked_answers, visible
 from jaxrl.rewards.notation import tidy, unwrap_text
+from jaxrl.types import Sample
 
 _ALONE = re.compile(r"[(\[]?([A-Za-z])[)\].:]*")
 _LABEL = re.compile(r"^ *\(?([A-Z])(?:[).:](?!\w)| *$)|(?<!\w)\(([A-Z])\)", re.MULTILINE)

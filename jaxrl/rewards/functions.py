@@ -7,9 +7,9 @@ from typing import Any
 from jaxrl.config.functions import find_function
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError, suggest
-from jaxrl.records import Sample
 from jaxrl.rewards.adapters import TrainerState, from_trl, from_verl, trainer_of
 from jaxrl.rewards.built_in import BUILT_IN, READ_ANSWERS, Reward
+from jaxrl.types import Sample
 
 
 def needs_answers(specs: Sequence[str]) -> bool:

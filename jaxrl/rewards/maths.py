@@ -12,9 +12,9 @@ from typing import Any
 import math_verify
 import sympy  # type: ignore[import-untyped]
 
-from jaxrl.records import Sample
 from jaxrl.rewards.extraction import STATEMENT, count_words, final_answers, marked_answers
 from jaxrl.rewards.notation import read_number, tidy, unwrap_text
+from jaxrl.types import Sample
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its limits are off
 

@@ -10,11 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from jaxrl.config.schema import RewardConfig
-from jaxrl.records import Sample, Score
 from jaxrl.rewards.adapters import TrainerState
 from jaxrl.rewards.choice import gold_letter
 from jaxrl.rewards.notation import is_number
 from jaxrl.rewards.process import WorkerProcess
+from jaxrl.types import Sample, Score
 
 _BATCH_SAMPLES = 16
 _AWAITED_SAMPLES = 64

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError
-from jaxrl.records import Sample, Score
 from jaxrl.rewards.adapters import TrainerState
 from jaxrl.rewards.worker import timed_out
+from jaxrl.types import Sample, Score
 
 _IMPORT_SECONDS = 600
 _GRACE_SECONDS = 1

@@ -21,10 +21,10 @@ from typing import Any
 
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError
-from jaxrl.records import Score, as_reward
 from jaxrl.rewards.adapters import TrainerState
 from jaxrl.rewards.built_in import READ_ANSWERS
 from jaxrl.rewards.functions import load
+from jaxrl.types import Score, as_reward
 
 _CLOCK_TICKS = 20
 

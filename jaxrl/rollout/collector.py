@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 from jaxrl.config.schema import Config
 from jaxrl.data.stream import PromptStream
-from jaxrl.records import Group
+from jaxrl.types import Group
 
 Round = Callable[[Sequence[Group]], list[Group]]
 """Advances every sample of the groups, and scores those that finish."""
@@ -140,7 +140,7 @@ class Collector:
     def _can_wait(self, group: Group, version: int) -> int:
         """How many steps later than this one the group may be trained on."""
         updates, limit = self._config.updates_per_step, self._config.rollout.max_staleness_updates
-        firsts = (int(r.policy_versions[0]) for r in group.responses if len(r.tokens))
+        firsts = (int(r.policy_versions[0]) for r in group.trajectories if len(r.tokens))
         age = version - min(firsts, default=version)
         return max(0, ((limit or 0) - (updates - 1) - age) // updates)
 

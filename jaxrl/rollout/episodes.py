@@ -11,17 +11,17 @@ from dataclasses import dataclass, field, replace
 import jax
 import numpy as np
 
-from jaxrl.agents.dialogue import ChatFormat, Dialogue
-from jaxrl.agents.running import Agent, Running
+from jaxrl.agents.history import ChatFormat, TokenHistory
+from jaxrl.agents.runner import AgentRunner, EpisodeThread
 from jaxrl.config.schema import RolloutConfig
-from jaxrl.parallel.gather import gather_by_index
-from jaxrl.parallel.processes import anywhere
-from jaxrl.records import Draw, Group, Response, Turn, Work, shared_length
-from jaxrl.rollout.conversation import Conversation, Move, allowed_tokens
+from jaxrl.distributed.gather import gather_by_index
+from jaxrl.distributed.processes import anywhere
+from jaxrl.rollout.replay import EpisodeEvent, EpisodeReplay, allowed_tokens
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import Request, SamplingParams
+from jaxrl.types import Draw, Group, Trajectory, Turn, Work, shared_length
 
-Episodes = dict[int, Response]
+Episodes = dict[int, Trajectory]
 _POLL_SECONDS, _PAUSE_SECONDS = 0.02, 0.5
 
 
@@ -33,11 +33,11 @@ class EpisodeRoller:
     params: SamplingParams
     group_size: int
     chat: ChatFormat
-    agent: Agent
+    agent: AgentRunner
     limits: RolloutConfig
     pause: Callable[[], None]
     """Called often, on all hosts together. It may raise to abandon the work."""
-    _live: dict[int, Conversation | None] = field(default_factory=dict)
+    _live: dict[int, EpisodeReplay | None] = field(default_factory=dict)
     """None for those of other hosts."""
 
     def rounds(self, tokens: int) -> "EpisodeRounds":
@@ -70,9 +70,9 @@ class EpisodeRoller:
                     self._live[index] = None
                     started.append(index)
                     if index % jax.process_count() == jax.process_index():
-                        running = Running(self.agent, group.draw.prompt.row, index)
-                        dialogue = Dialogue(self.chat)
-                        self._live[index] = Conversation(index, running, dialogue, self.limits)
+                        running = EpisodeThread(self.agent, group.draw.prompt.row, index)
+                        dialogue = TokenHistory(self.chat)
+                        self._live[index] = EpisodeReplay(index, running, dialogue, self.limits)
         return self.settle(episodes, started)
 
     def settle(self, episodes: Episodes, indices: Collection[int]) -> Episodes:
@@ -80,7 +80,7 @@ class EpisodeRoller:
         if not indices:
             return episodes
         busy = {index: here for index in indices if (here := self._live[index])}
-        moves: list[Move] = []
+        moves: list[EpisodeEvent] = []
         with jax.profiler.TraceAnnotation("waiting for agents"):
             while True:
                 until, wait = time.monotonic() + _PAUSE_SECONDS, 0.0
@@ -116,7 +116,7 @@ class EpisodeRounds:
         """Each open turn gains a round's tokens or ends, and then its agent has its say."""
         roller = self._roller
         members = {g.draw.index: g.draw.sample_indices(roller.group_size) for g in groups}
-        episodes = {r.sample_index: r for group in groups for r in group.responses}
+        episodes = {r.sample_index: r for group in groups for r in group.trajectories}
         episodes |= {i: _unstarted(i) for ids in members.values() for i in ids if i not in episodes}
         episodes = roller.start(groups, episodes)
 
@@ -153,7 +153,7 @@ class EpisodeRounds:
             keeps_pages=True,
         )
 
-    def _grown(self, episode: Response, gain: Response) -> Response:
+    def _grown(self, episode: Trajectory, gain: Trajectory) -> Trajectory:
         *earlier, turn = episode.turns
         tokens = turn.tokens + gain.tokens.tolist()
         text = self._roller.chat.tokenizer.completion(tokens) if gain.stop_reason else ""
@@ -162,12 +162,12 @@ class EpisodeRounds:
         return replace(episode.with_arrays(arrays), turns=(*earlier, turn))
 
 
-def _unstarted(sample_index: int) -> Response:
+def _unstarted(sample_index: int) -> Trajectory:
     ints, floats = np.zeros(0, np.int32), np.zeros(0, np.float32)
-    return Response(sample_index, ints, floats, floats, ints, None, is_episode=True)
+    return Trajectory(sample_index, ints, floats, floats, ints, None, is_episode=True)
 
 
-def _moved(episode: Response, move: Move) -> Response:
+def _moved(episode: Trajectory, move: EpisodeEvent) -> Trajectory:
     turns = episode.turns[: move.kept_turns]
     if (length := sum(len(turn.tokens) for turn in turns)) < len(episode.tokens):
         episode = episode.with_arrays(x[:length] for x in episode.arrays)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxrl.config.functions import find_function
-from jaxrl.parallel.processes import ask_user_code
-from jaxrl.records import Group
+from jaxrl.distributed.processes import ask_user_code
 from jaxrl.rollout.collector import Filter
+from jaxrl.types import Group
 
 
 def load_filter(spec: str | None) -> Filter | None:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxrl.parallel.gather import gather_by_index
-from jaxrl.parallel.processes import anywhere
-from jaxrl.records import NOT_YET_SCORED, Draw, Group, Response, Score, Work
+from jaxrl.distributed.gather import gather_by_index
+from jaxrl.distributed.processes import anywhere
 from jaxrl.rewards.pool import RewardPool
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import Request, SamplingParams
-from jaxrl.text.tokenizer import Tokenizer
+from jaxrl.tokenization.tokenizer import Tokenizer
+from jaxrl.types import NOT_YET_SCORED, Draw, Group, Score, Trajectory, Work
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Rounds:
         """Each sample gains a round's tokens or stops. Scoring overlaps with decoding."""
         roller = self._roller
         draws = {i: g.draw for g in groups for i in g.draw.sample_indices(roller.group_size)}
-        responses = {r.sample_index: r for group in groups for r in group.responses}
+        responses = {r.sample_index: r for group in groups for r in group.trajectories}
         requests = [
             Request(
                 sample_index=index,
@@ -76,7 +76,7 @@ class Rounds:
         completions: dict[int, str] = {}
         scoring: list[Future[dict[int, Score]]] = []
 
-        def score(new: Sequence[Response]) -> None:
+        def score(new: Sequence[Trajectory]) -> None:
             samples = []
             for response in new:
                 index = response.sample_index
@@ -111,7 +111,7 @@ class Rounds:
         ]
 
 
-def _joined(before: Response | None, gain: Response) -> Response:
+def _joined(before: Trajectory | None, gain: Trajectory) -> Trajectory:
     if before is None:
         return gain
     arrays = map(np.concatenate, zip(before.arrays, gain.arrays, strict=True))
@@ -127,9 +127,9 @@ class Demonstrations:
     def __call__(self, groups: Sequence[Group]) -> list[Group]:
         return [Group(group.draw, (self._response(group.draw),)) for group in groups]
 
-    def _response(self, draw: Draw) -> Response:
+    def _response(self, draw: Draw) -> Trajectory:
         turns, text = draw.prompt.turns, draw.prompt.answer or ""
         tokens = np.concatenate([turn.tokens for turn in turns], dtype=np.int32)
         self.work.new_tokens += len(tokens)
         zeros, versions = np.zeros(len(tokens), np.float32), np.full_like(tokens, self._version)
-        return Response(draw.index, tokens, zeros, zeros, versions, "stop", text, turns=turns)
+        return Trajectory(draw.index, tokens, zeros, zeros, versions, "stop", text, turns=turns)

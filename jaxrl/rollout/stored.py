@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxrl.data.stream import PromptStream
-from jaxrl.records import NOT_YET_SCORED, Group, Response, Score, Turn, shared_length
 from jaxrl.rollout.collector import CollectorState, Ledger
+from jaxrl.types import NOT_YET_SCORED, Group, Score, Trajectory, Turn, shared_length
 
 _ARRAYS = {"tokens": "<i4", "logprobs": "<f4", "entropies": "<f4", "policy_versions": "<i4"}
 
@@ -19,7 +19,7 @@ def to_json(state: CollectorState) -> dict[str, Any]:
     stored: dict[str, Any] = {"stream": {"drawn": state.ledger.drawn}}
     for name, groups in (("ready", state.ready), ("running", state.running)):
         stored[name] = [
-            {"draw_index": group.draw.index, "responses": list(map(_encode, group.responses))}
+            {"draw_index": group.draw.index, "responses": list(map(_encode, group.trajectories))}
             for group in groups
         ]
     return stored | {"ledger": asdict(state.ledger)}
@@ -42,7 +42,7 @@ def reopened(state: CollectorState, max_new_tokens: int, has_agent: bool = False
     An episode is replayed. If the run has gained or lost its agent, groups are sampled anew.
     """
 
-    def reopen(response: Response) -> Response:
+    def reopen(response: Trajectory) -> Trajectory:
         length, reason = len(response.tokens), response.stop_reason
         if response.is_episode:
             reason = None
@@ -55,7 +55,7 @@ def reopened(state: CollectorState, max_new_tokens: int, has_agent: bool = False
 
     groups = sorted(state.ready + state.running, key=lambda group: group.draw.index)
     running = tuple(
-        Group(g.draw, tuple(reopen(r) for r in g.responses if r.is_episode == has_agent))
+        Group(g.draw, tuple(reopen(r) for r in g.trajectories if r.is_episode == has_agent))
         for g in groups
     )
     return CollectorState(state.ledger, (), running)
@@ -69,19 +69,19 @@ def _unpacked(text: str, kind: str = "<i4") -> np.ndarray:
     return np.frombuffer(base64.b64decode(text), kind)
 
 
-def _encode(response: Response) -> dict[str, Any]:
+def _encode(response: Trajectory) -> dict[str, Any]:
     arrays = {name: _packed(getattr(response, name), kind) for name, kind in _ARRAYS.items()}
     plain = {n: getattr(response, n) for n in ("sample_index", "stop_reason", "completion")}
     turns = {"turns": list(_encode_turns(response.turns))} if response.is_episode else {}
     return plain | arrays | turns | {"score": asdict(response.score)}
 
 
-def _decode(stored: Mapping[str, Any]) -> Response:
+def _decode(stored: Mapping[str, Any]) -> Trajectory:
     values = {**stored, **{name: _unpacked(stored[name], kind) for name, kind in _ARRAYS.items()}}
     values["score"] = Score(**stored["score"] | {"parts": tuple(stored["score"]["parts"])})
     if "turns" in stored:
         values |= {"turns": tuple(_decode_turns(stored["turns"])), "is_episode": True}
-    return Response(**values)
+    return Trajectory(**values)
 
 
 def _encode_turns(turns: Iterable[Turn]) -> Iterator[dict[str, Any]]:

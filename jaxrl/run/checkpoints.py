@@ -6,10 +6,11 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from jaxrl.bucket import BucketPath, Location, names_in
 from jaxrl.errors import InputError
-from jaxrl.models.model import Weights
+from jaxrl.models.network import Params
 from jaxrl.run.state import RunState, check_format
+from jaxrl.storage.bucket import BucketPath
+from jaxrl.storage.paths import Location, names_in
 
 _DAMAGE = "NOT_FOUND|DATA_LOSS|OUT_OF_RANGE|FileNotFoundError|JSONDecodeError|KeyError"
 
@@ -73,7 +74,7 @@ class CheckpointWriter:
     def has(self, step: int) -> bool:
         return self._manager.latest_step() == step
 
-    def save(self, state: RunState, weights: Weights, optimizer_state: Any) -> None:
+    def save(self, state: RunState, weights: Params, optimizer_state: Any) -> None:
         """Returns once the arrays are copied off the devices."""
         items = ocp.args.Composite(
             weights=ocp.args.StandardSave(weights),

@@ -13,12 +13,12 @@ from jaxrl.learning.advantages import Advantages
 from jaxrl.learning.packing import pack
 from jaxrl.metrics.progress import Progress
 from jaxrl.metrics.samples import eval_metrics
-from jaxrl.models.model import Weights
-from jaxrl.records import Draw, Group, failures
+from jaxrl.models.network import Params
 from jaxrl.rollout.roller import Demonstrations
 from jaxrl.run.judges import Judge, make_roller
 from jaxrl.run.setup import Setup
 from jaxrl.sampler.sampler import Sampler
+from jaxrl.types import Draw, Group, failures
 
 Pause = Callable[[], None]
 _ROWS_AT_A_TIME = 1024
@@ -51,7 +51,7 @@ class Evaluator(abc.ABC):
         self.fingerprints = {name: prompts.fingerprint for name, prompts in sets.items()}
 
     @abc.abstractmethod
-    def evaluate(self, weights: Weights, version: int) -> dict[str, float]: ...
+    def evaluate(self, weights: Params, version: int) -> dict[str, float]: ...
 
 
 def _draws(prompts: PromptSet, indices: Iterable[int]) -> list[Draw]:
@@ -76,7 +76,7 @@ class _BySampling(Evaluator):
         )
         self._progress = progress
 
-    def evaluate(self, weights: Weights, version: int) -> dict[str, float]:
+    def evaluate(self, weights: Params, version: int) -> dict[str, float]:
         everything = []
         by_name: dict[str, float] = {}
         for name, prompts in self.sets.items():
@@ -106,7 +106,7 @@ class _ByLoss(Evaluator):
         self._programs = setup.gradients(np.concatenate([s.lengths for s in self.sets.values()]))
         self._advantages, self._pause = Advantages(setup.config), pause
 
-    def evaluate(self, weights: Weights, version: int) -> dict[str, float]:
+    def evaluate(self, weights: Params, version: int) -> dict[str, float]:
         sums = {f"eval/{name}": self._sums(weights, rows) for name, rows in self.sets.items()}
         sums["eval"] = np.sum(list(sums.values()), axis=0)
         sums.pop("eval/", None)
@@ -116,12 +116,12 @@ class _ByLoss(Evaluator):
             metrics |= {f"{prefix}/{name}": value for name, value in values.items()}
         return metrics
 
-    def _sums(self, weights: Weights, prompts: PromptSet) -> np.ndarray:
+    def _sums(self, weights: Params, prompts: PromptSet) -> np.ndarray:
         programs, tokens, loss = self._programs, 0, 0.0
         for start in range(0, len(prompts), _ROWS_AT_A_TIME):
             draws = _draws(prompts, range(len(prompts))[start : start + _ROWS_AT_A_TIME])
             groups = self._advantages(Demonstrations(0)([Group(draw, ()) for draw in draws]))
-            tokens += sum(len(group.responses[0].tokens) for group in groups)
+            tokens += sum(len(group.trajectories[0].tokens) for group in groups)
             for batch in programs.put(
                 pack(groups, programs.algorithm, programs.sizes.row_tokens), 0
             ):

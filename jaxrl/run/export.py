@@ -11,16 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save
 
-from jaxrl.bucket import Location, names_in
 from jaxrl.config.parse import flatten
 from jaxrl.config.schema import Config
 from jaxrl.errors import InputError
-from jaxrl.models import adapter
-from jaxrl.models.folder import copy_description
-from jaxrl.models.model import Weights
+from jaxrl.models import lora as adapter
+from jaxrl.models.hf.hub import copy_description
+from jaxrl.models.network import Params
 from jaxrl.run.setup import TrainedModel
 from jaxrl.run.snapshot import Snapshot
-from jaxrl.text.tokenizer import read_json
+from jaxrl.storage.paths import Location, names_in, read_json
 
 SHARD_BYTES = 2 * 2**30
 """Only one file's weights are in memory at a time."""
@@ -104,7 +103,7 @@ def _model(trained: TrainedModel, dtype: str) -> Files:
     yield "config.json", _json(read_json(setup.folder / "config.json") | types)
 
 
-def _safetensors(weights: Weights, dtype: str) -> bytes:
+def _safetensors(weights: Params, dtype: str) -> bytes:
     cast = {name: np.ascontiguousarray(x, jnp.dtype(dtype)) for name, x in weights.items()}
     return save(cast, metadata={"format": "pt"})
 

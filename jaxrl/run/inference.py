@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from jaxrl.config.schema import Config
 from jaxrl.data.framing import frame
+from jaxrl.distributed.processes import is_leader, together
 from jaxrl.errors import InputError
 from jaxrl.metrics.performance import Compilations
 from jaxrl.metrics.progress import Progress
-from jaxrl.models.model import Weights
-from jaxrl.parallel.processes import is_leader, together
+from jaxrl.models.network import Params
 from jaxrl.run import checkpoints, warnings
 from jaxrl.run.evaluation import held_out_sets, make_evaluator
 from jaxrl.run.judges import open_judge
@@ -55,7 +55,7 @@ def sample(config: Config, snapshot: Snapshot | None, prompt: str, count: int) -
         (tokens,) = setup.tokenizer.encode(
             [setup.tokenizer.render(framed, config.model.template_arguments)]
         )
-        if not 0 < len(tokens) <= (limit := prompt_limit(config, setup.model.architecture)):
+        if not 0 < len(tokens) <= (limit := prompt_limit(config, setup.model.spec)):
             raise InputError(f"The prompt has {len(tokens)} tokens and may have 1 to {limit}.")
         sampler = setup.sampler(setup.demand(1, count, longest_prompt=len(tokens)))
         sampler.set_params(*load_weights(setup, snapshot, progress))
@@ -82,9 +82,7 @@ def checked_setup(config: Config, snapshot: Snapshot | None) -> Setup:
     return Setup.of_run(config, snapshot) if snapshot else Setup(config, datetime.date.today())
 
 
-def load_weights(
-    setup: Setup, snapshot: Snapshot | None, progress: Progress
-) -> tuple[Weights, int]:
+def load_weights(setup: Setup, snapshot: Snapshot | None, progress: Progress) -> tuple[Params, int]:
     if snapshot is None:
         progress.doing("loading the starting model", announce=True)
         return setup.starting_weights(), 0

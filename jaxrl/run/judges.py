@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from jaxrl.agents.dialogue import ChatFormat
-from jaxrl.agents.running import Agent
+from jaxrl.agents.history import ChatFormat
+from jaxrl.agents.runner import AgentRunner
 from jaxrl.config.schema import Config
 from jaxrl.rewards.pool import RewardPool
 from jaxrl.rollout.episodes import EpisodeRoller
@@ -12,14 +12,14 @@ from jaxrl.run.setup import Setup
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import SamplingParams
 
-Judge = RewardPool | Agent
+Judge = RewardPool | AgentRunner
 
 
 def open_judge(config: Config) -> Judge | None:
     """The caller closes it."""
     if config.algorithm.supervised:
         return None
-    return Agent(config.rollout) if config.rollout.agent else RewardPool(config.reward)
+    return AgentRunner(config.rollout) if config.rollout.agent else RewardPool(config.reward)
 
 
 def make_roller(
@@ -31,7 +31,7 @@ def make_roller(
     pause: Callable[[], None],
     warn: Callable[[str], None],
 ) -> Roller | EpisodeRoller:
-    if isinstance(judge, Agent):
+    if isinstance(judge, AgentRunner):
         chat = chat_format(setup, warn)
         return EpisodeRoller(sampler, params, group_size, chat, judge, setup.config.rollout, pause)
     return Roller(sampler, params, group_size, setup.tokenizer, judge, pause)

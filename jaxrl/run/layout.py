@@ -11,16 +11,16 @@ from jax.sharding import Mesh
 from jaxrl.config.parse import updated
 from jaxrl.config.presets import resolve
 from jaxrl.config.schema import Config, OptimizerConfig
+from jaxrl.distributed.mesh import bytes_per_device, platform, sampling_mesh, training_mesh
+from jaxrl.distributed.randomness import Purpose, root_key
 from jaxrl.errors import InputError
 from jaxrl.kernels.backends import Kernels, choose_kernels
 from jaxrl.kernels.logprobs import Distribution
 from jaxrl.learning import sizes as batch_sizes
 from jaxrl.learning.gradients import Gradients
-from jaxrl.models.adapter import read_lora
-from jaxrl.models.architecture import Architecture
-from jaxrl.models.model import Model
-from jaxrl.parallel.mesh import bytes_per_device, platform, sampling_mesh, training_mesh
-from jaxrl.parallel.randomness import Purpose, root_key
+from jaxrl.models.lora import read_lora
+from jaxrl.models.network import Network
+from jaxrl.models.spec import ModelSpec
 from jaxrl.sampler.runner import ModelRunner
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sampling import Truncation
@@ -46,13 +46,13 @@ class Layout:
     def __init__(
         self,
         config: Config,
-        architecture: Architecture,
+        architecture: ModelSpec,
         vocabulary: Vocabulary,
         devices: Sequence[Any],
     ) -> None:
         self.config = fit_context(resolve(config), architecture)
         self._vocabulary, self.devices = vocabulary, devices
-        self.model = Model(architecture, read_lora(config.model))
+        self.model = Network(architecture, read_lora(config.model))
         self.mesh = training_mesh(config.mesh, devices)
         on_cpu = platform(self.mesh) == "cpu"
         self.dtype = config.model.dtype or ("float32" if on_cpu else "bfloat16")
@@ -86,7 +86,7 @@ class Layout:
 
     @property
     def context_tokens(self) -> int:
-        return context_limit(self.config, self.model.architecture)
+        return context_limit(self.config, self.model.spec)
 
     @property
     def compiles_ahead(self) -> bool:
@@ -209,7 +209,7 @@ class Layout:
         return tuple(root_key(self.config.run.seed, purpose).tolist())
 
     def _distribution(self, temperature: float) -> Distribution:
-        cap = self.model.architecture.final_logit_softcapping
+        cap = self.model.spec.final_logit_softcapping
         return Distribution(self._vocabulary.size, temperature, cap)
 
     def gradients(self, lengths: np.ndarray, like: Gradients | None = None) -> Gradients:
@@ -239,7 +239,7 @@ class Layout:
             config,
             run=replace(config.run, max_epochs=config.run.epoch_limit),
             model=replace(config.model, dtype=self.dtype),
-            data=replace(config.data, max_prompt_tokens=row_limit(config, self.model.architecture)),
+            data=replace(config.data, max_prompt_tokens=row_limit(config, self.model.spec)),
             rollout=replace(
                 config.rollout,
                 slots_per_replica=sampler.sizes.slots if sampler else None,
@@ -256,7 +256,7 @@ class Layout:
         )
 
 
-def context_limit(config: Config, architecture: Architecture) -> int:
+def context_limit(config: Config, architecture: ModelSpec) -> int:
     """The most tokens that one turn reads and writes."""
     context, rollout = architecture.max_position_embeddings, config.rollout
     if (limit := rollout.max_context_tokens) and limit > context:
@@ -266,14 +266,14 @@ def context_limit(config: Config, architecture: Architecture) -> int:
     return limit or min(context, max(_CONTEXT_TOKENS, 2 * rollout.max_new_tokens))
 
 
-def fit_context(config: Config, architecture: Architecture) -> Config:
+def fit_context(config: Config, architecture: ModelSpec) -> Config:
     """With an agent's `rollout.max_context_tokens` written out."""
     if not config.rollout.agent:
         return config
     return updated(config, {"rollout.max_context_tokens": context_limit(config, architecture)})
 
 
-def prompt_limit(config: Config, architecture: Architecture) -> int:
+def prompt_limit(config: Config, architecture: ModelSpec) -> int:
     context, response = architecture.max_position_embeddings, config.rollout.max_new_tokens
     limit = config.data.max_prompt_tokens or max(1, context - response)
     if limit + response > context:
@@ -284,7 +284,7 @@ def prompt_limit(config: Config, architecture: Architecture) -> int:
     return limit
 
 
-def row_limit(config: Config, architecture: Architecture) -> int:
+def row_limit(config: Config, architecture: ModelSpec) -> int:
     """The most tokens in a row of data: a prompt, or for supervised training a conversation."""
     if config.rollout.agent:
         return context_limit(config, architecture)

@@ -5,17 +5,18 @@ import os
 import time
 from typing import Any
 
-from jaxrl.config.paths import anchor, locate_workdir
+from jaxrl.config.paths import absolutize_paths
 from jaxrl.config.schema import Config
+from jaxrl.distributed.compilation import configure_cache
+from jaxrl.distributed.processes import on_leader, together
 from jaxrl.errors import Interrupted, SharedRunError
 from jaxrl.metrics.performance import peak_flops, performance_metrics
 from jaxrl.metrics.samples import length_metrics, rollout_metrics
-from jaxrl.parallel.compilation import configure_cache
-from jaxrl.parallel.processes import on_leader, together
 from jaxrl.rewards.functions import metric_names
 from jaxrl.run.run import Run
 from jaxrl.run.signals import StopRequest
 from jaxrl.run.verdicts import NothingPassed, check_collection
+from jaxrl.storage.paths import locate_workdir
 
 
 def train(
@@ -24,7 +25,9 @@ def train(
     configure_cache()
     with contextlib.ExitStack() as stack:
         with together():
-            run = Run(anchor(config), locate_workdir(workdir), stop or StopRequest(), stack)
+            run = Run(
+                absolutize_paths(config), locate_workdir(workdir), stop or StopRequest(), stack
+            )
         if run.summary and run.finished:
             step = run.summary["step"]
             run.progress.say(

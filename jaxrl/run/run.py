@@ -14,11 +14,14 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxrl.bucket import BucketPath, Location
 from jaxrl.config.functions import digest_files
 from jaxrl.config.presets import check_training, resolve
 from jaxrl.config.schema import Config
 from jaxrl.data.stream import PromptStream
+from jaxrl.distributed.compilation import BackgroundCompile
+from jaxrl.distributed.heap import release_freed_memory
+from jaxrl.distributed.mesh import bytes_per_device
+from jaxrl.distributed.processes import anywhere, is_leader, on_leader
 from jaxrl.errors import InputError, Interrupted, SharedRunError
 from jaxrl.learning.advantages import Advantages
 from jaxrl.learning.learner import Frozen, Learner, Policy
@@ -28,12 +31,7 @@ from jaxrl.metrics.performance import Compilations
 from jaxrl.metrics.profile import traced
 from jaxrl.metrics.progress import Progress
 from jaxrl.metrics.wandb_writer import WandbWriter, check_wandb
-from jaxrl.models.model import Weights
-from jaxrl.parallel.compilation import Ahead
-from jaxrl.parallel.heap import release_freed_memory
-from jaxrl.parallel.mesh import bytes_per_device
-from jaxrl.parallel.processes import anywhere, is_leader, on_leader
-from jaxrl.records import Group, Work
+from jaxrl.models.network import Params
 from jaxrl.rewards.functions import needs_answers
 from jaxrl.rewards.pool import RewardPool
 from jaxrl.rollout import stored
@@ -50,6 +48,9 @@ from jaxrl.run.state import Origin, RunState, check_hosts_agree, check_resume, j
 from jaxrl.run.teacher import Teacher
 from jaxrl.run.workdir import Workdir
 from jaxrl.sampler.sampler import Sampler
+from jaxrl.storage.bucket import BucketPath
+from jaxrl.storage.paths import Location
+from jaxrl.types import Group, Work
 
 T = TypeVar("T")
 
@@ -206,7 +207,7 @@ class Run:
         self.learner = Learner(self._gradients, self._optimizer, schedule, reference, teacher, seed)
         self._ahead = None
         if sampler and setup.compiles_ahead:
-            self._ahead = self._own(Ahead(self.learner.compiler(self.policy.weights)))
+            self._ahead = self._own(BackgroundCompile(self.learner.compiler(self.policy.weights)))
         updates_left = (self.last_step - self.state.step) * self.config.updates_per_step
         updates_left = min(updates_left, self.config.planned_updates(self.collector.remaining))
         warnings.of_schedule(self.progress, schedule, self.state.updates, updates_left)
@@ -347,7 +348,7 @@ class Run:
         sampler = self._sampler and setup.sampler(self._demand, self._held_bytes + extra_bytes)
         self._evaluate(self._make_evaluator(sampler), 0, setup.starting_weights(), 0)
 
-    def _evaluate(self, evaluator: Evaluator, step: int, weights: Weights, version: int) -> None:
+    def _evaluate(self, evaluator: Evaluator, step: int, weights: Params, version: int) -> None:
         self.progress.doing("evaluating")
         metrics = evaluator.evaluate(weights, version)
         self._evaluated.add(step)

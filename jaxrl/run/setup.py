@@ -10,33 +10,33 @@ from typing import Any
 import jax
 
 from jaxrl.config.parse import updated
-from jaxrl.config.paths import locate
 from jaxrl.config.schema import Config, Paths
 from jaxrl.data.conversations import ConversationSet
 from jaxrl.data.prompts import PromptSet
 from jaxrl.data.tasks import TaskSet
+from jaxrl.distributed.mesh import platform
+from jaxrl.distributed.processes import exchange
 from jaxrl.errors import InputError
 from jaxrl.kernels.backends import PagedKernel
 from jaxrl.kernels.checks import Heads, find_faults, without_faulty
-from jaxrl.models.adapter import adapter_tensors
-from jaxrl.models.architecture import Architecture
-from jaxrl.models.folder import find_folder, read_config, read_tokenizer
-from jaxrl.models.model import Weights
-from jaxrl.models.tensor_files import TensorFiles, base_tensors
-from jaxrl.parallel.mesh import platform
-from jaxrl.parallel.processes import exchange
+from jaxrl.models.hf.hub import find_folder, read_config, read_tokenizer
+from jaxrl.models.hf.load import TensorFiles, base_tensors
+from jaxrl.models.lora import adapter_tensors
+from jaxrl.models.network import Params
+from jaxrl.models.spec import ModelSpec
 from jaxrl.rewards.functions import needs_answers
 from jaxrl.run import checkpoints
 from jaxrl.run.layout import Layout, row_limit
 from jaxrl.run.snapshot import Snapshot, first_model
 from jaxrl.run.state import model_differences
-from jaxrl.text.tokenizer import Tokenizer
+from jaxrl.storage.paths import locate
+from jaxrl.tokenization.tokenizer import Tokenizer
 
 Abstract = Mapping[str, jax.ShapeDtypeStruct]
 
 
 def read_prompts(
-    paths: Paths, config: Config, architecture: Architecture, tokenizer: Tokenizer, held_out: bool
+    paths: Paths, config: Config, architecture: ModelSpec, tokenizer: Tokenizer, held_out: bool
 ) -> PromptSet:
     """`config` is a resolved one."""
     limit, arguments = row_limit(config, architecture), config.model.template_arguments
@@ -83,7 +83,7 @@ class Setup(Layout):
         """
         if platform(self.mesh) == "cpu":
             return
-        architecture = self.model.architecture
+        architecture = self.model.spec
         heads = Heads(
             query_group=architecture.num_attention_heads // architecture.num_key_value_heads,
             dim=architecture.head_dim,
@@ -113,9 +113,9 @@ class Setup(Layout):
         return adapter_tensors(locate(path), self.model) if path and self._needs_start else None
 
     def prompts(self, paths: Paths, *, held_out: bool = False) -> PromptSet:
-        return read_prompts(paths, self.config, self.model.architecture, self.tokenizer, held_out)
+        return read_prompts(paths, self.config, self.model.spec, self.tokenizer, held_out)
 
-    def load(self, names: Sequence[str], dtype: str | None = None) -> Weights:
+    def load(self, names: Sequence[str], dtype: str | None = None) -> Params:
         """Starting weights, all of the base or all of the adapter."""
         files = self._adapter if set(names).intersection(self.model.adapter) else self._base
         held = self.abstract_weights
@@ -125,16 +125,16 @@ class Setup(Layout):
         return files.load(abstract)
 
     @functools.cached_property
-    def frozen_weights(self) -> Weights:
+    def frozen_weights(self) -> Params:
         """Loaded once, and shared by the policy and the reference."""
         return self.load(self.model.frozen) if self.model.frozen else {}
 
-    def starting_weights(self) -> Weights:
+    def starting_weights(self) -> Params:
         return self.frozen_weights | self.load(self.model.trained)
 
     def model_identity(self) -> dict[str, Any]:
         """What the model is, wherever its files lie. The weights appear only if they are needed."""
-        identity = dataclasses.asdict(self.model.architecture)
+        identity = dataclasses.asdict(self.model.spec)
         identity["tokenizer or chat template"] = self.tokenizer.fingerprint
         identity["template arguments"] = self.config.model.template_arguments or {}
         identity["LoRA settings"] = self.model.lora and dataclasses.asdict(self.model.lora)
@@ -154,12 +154,12 @@ class TrainedModel:
         self.setup = Setup.of_run(updated(config, {"model.dtype": "float32"}), snapshot)
         self._snapshot, self.fingerprint = snapshot, snapshot.fingerprint
 
-    def restore(self, abstract: Abstract) -> Weights:
+    def restore(self, abstract: Abstract) -> Params:
         """Some of the trained weights, as they are."""
         workdir, step = self._snapshot.workdir, self._snapshot.state.step
         return checkpoints.restore(workdir, step, in_part=True, weights=dict(abstract)).weights
 
-    def load(self, abstract: Abstract) -> Weights:
+    def load(self, abstract: Abstract) -> Params:
         model = self.setup.model
         if not model.lora:
             return self.restore(abstract)

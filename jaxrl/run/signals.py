@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from jaxrl.distributed.processes import anywhere
 from jaxrl.errors import Interrupted
-from jaxrl.parallel.processes import anywhere
 
 
 class StopRequest:

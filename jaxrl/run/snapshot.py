@@ -3,13 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from jaxrl.bucket import Location
-from jaxrl.config.paths import locate
+from jaxrl.distributed.processes import on_leader
 from jaxrl.errors import InputError
-from jaxrl.parallel.processes import on_leader
 from jaxrl.run import checkpoints
 from jaxrl.run.state import RunState
-from jaxrl.text.tokenizer import read_json
+from jaxrl.storage.paths import Location, locate, read_json
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from jaxrl.config.functions import without_folder
 from jaxrl.config.parse import flatten, parse
 from jaxrl.config.presets import resolve
 from jaxrl.config.schema import FUNCTION_SETTINGS, Config
+from jaxrl.distributed.processes import exchange
 from jaxrl.errors import InputError
-from jaxrl.parallel.processes import exchange
 
 FORMAT_VERSION = 1
 """Of checkpoints and run folders. Raising it takes a migration from every earlier one."""

@@ -15,7 +15,7 @@ from jaxrl.learning.gradients import Gradients
 from jaxrl.learning.learner import Frozen
 from jaxrl.run.layout import Layout
 from jaxrl.run.setup import Setup
-from jaxrl.text.tokenizer import Tokenizer
+from jaxrl.tokenization.tokenizer import Tokenizer
 
 
 def teacher_config(student: Config) -> Config:
@@ -34,9 +34,7 @@ def frozen_weights(teacher: Layout) -> dict[str, jax.ShapeDtypeStruct]:
 
 def teacher_programs(teacher: Layout, student: Gradients, lengths: np.ndarray) -> Gradients:
     """For the student's micro-batches."""
-    if student.sizes.longest_sample >= (
-        context := teacher.model.architecture.max_position_embeddings
-    ):
+    if student.sizes.longest_sample >= (context := teacher.model.spec.max_position_embeddings):
         raise InputError(
             f"algorithm.teacher_path: the teacher's context of {context} tokens cannot hold the "
             "longest prompt with rollout.max_new_tokens."

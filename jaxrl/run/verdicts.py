@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from jaxrl.config.schema import Config
 from jaxrl.errors import SharedRunError
-from jaxrl.records import Group, failures
 from jaxrl.rollout.collector import Collection
+from jaxrl.types import Group, failures
 
 _LISTED_REWARDS = 4
 
@@ -21,7 +21,9 @@ def check_collection(config: Config, collection: Collection, step: int, exhauste
     groups = collection.rejected + collection.accepted
     causes = failures(groups)
     if not config.algorithm.min_scored:  # no reward is needed, but an episode must have a reply
-        causes = [r.score.failure or "" for g in groups for r in g.responses if not len(r.tokens)]
+        causes = [
+            r.score.failure or "" for g in groups for r in g.trajectories if not len(r.tokens)
+        ]
     samples = max(len(groups), rollout.prompts_per_step) * rollout.samples_per_prompt
     is_stuck = not collection.accepted and (step == 1 or not exhausted)
     if is_stuck and not collection.filtered:

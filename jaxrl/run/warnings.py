@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Mapping
 
-from jaxrl.config.presets import unread
+from jaxrl.config.presets import unused_settings
 from jaxrl.config.schema import Config, OptimizerConfig
 from jaxrl.data.prompts import PromptSet
 from jaxrl.learning.optimizer import learning_rate
 from jaxrl.metrics.progress import Progress
-from jaxrl.records import SamplerCounts
 from jaxrl.rewards.pool import RewardPool
 from jaxrl.run.judges import Judge
+from jaxrl.types import SamplerCounts
 
 _CHECKED_ROWS, _LISTED_ROWS = 100_000, 5
 
@@ -37,7 +37,7 @@ def of_rows(
 
 
 def of_settings(progress: Progress, given: Config) -> None:
-    if names := unread(given):
+    if names := unused_settings(given):
         progress.warn(f"with the other settings, these have no effect: {', '.join(names)}")
 
 

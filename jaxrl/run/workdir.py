@@ -11,14 +11,14 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxrl.bucket import BucketPath, Location, names_in, read_or_nothing
+from jaxrl.distributed.processes import exchange, on_leader, together
 from jaxrl.errors import InputError
 from jaxrl.metrics import tensorboard
-from jaxrl.parallel.processes import exchange, on_leader, together
-from jaxrl.records import Group, Response
 from jaxrl.run.state import FORMAT_VERSION, check_format
-from jaxrl.run.stores import BucketStore, DiskStore
-from jaxrl.text.tokenizer import read_json
+from jaxrl.storage.bucket import BucketPath
+from jaxrl.storage.paths import Location, names_in, read_json, read_or_nothing
+from jaxrl.storage.stores import BucketStore, DiskStore
+from jaxrl.types import Group, Trajectory
 
 _OURS = {"config.json", "metrics.jsonl", "eval.jsonl", "summary.json", "samples", "checkpoints"}
 
@@ -130,7 +130,7 @@ class Workdir:
         self._append(name, [{"step": step, **finite}])
 
     def write_samples(self, name: str, groups: Sequence[Group]) -> None:
-        records = (_sample_record(group, r) for group in groups for r in group.responses)
+        records = (_sample_record(group, r) for group in groups for r in group.trajectories)
         self._append(f"samples/{name}.jsonl", records)
 
     def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
@@ -144,7 +144,7 @@ class Workdir:
         self._store.replace(name, f"{json.dumps(content, indent=2)}\n".encode())
 
 
-def _sample_record(group: Group, response: Response) -> dict[str, Any]:
+def _sample_record(group: Group, response: Trajectory) -> dict[str, Any]:
     draw, score = group.draw, response.score
     status = "filtered" if score.failure is None else "unscored"
     return {
@@ -168,7 +168,7 @@ def _sample_record(group: Group, response: Response) -> dict[str, Any]:
     }
 
 
-def _turn_records(response: Response) -> dict[str, Any]:
+def _turn_records(response: Trajectory) -> dict[str, Any]:
     turns = response.turns
     records: list[Any] = [{"prompt_tokens": t.prompt_tokens, "tokens": t.tokens} for t in turns]
     if not response.is_episode:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.attention import Sight
+from jaxrl.kernels.attention import AttentionOptions
 from jaxrl.kernels.paged import Attended, PagedAttention, Pages, Runs, merge
 from jaxrl.sampler.batches import PageAccess, RunLayout
 from jaxrl.sampler.kv_cache import CacheSpec, KVCache
@@ -72,7 +72,7 @@ def attend(
     k: Float[Array, "batch kv_heads dim"],
     v: Float[Array, "batch kv_heads dim"],
     layer: tuple[Pages, _Access],
-    sight: Sight,
+    sight: AttentionOptions,
 ) -> tuple[Float[Array, "batch heads dim"], Pages]:
     """The decoder's `Attend`. Writing comes first, so the tokens of a batch see one another."""
     pages, access = layer

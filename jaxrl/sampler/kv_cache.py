@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh
 
+from jaxrl.distributed.mesh import sharding
 from jaxrl.kernels.paged import Pages
-from jaxrl.models.architecture import Architecture
-from jaxrl.parallel.mesh import sharding
+from jaxrl.models.spec import ModelSpec
 
 KVCache = list[Pages]
 """One array for each place in a group of layers. A page number means the same in all."""
@@ -36,7 +36,7 @@ class CacheSpec:
     dtype: str
 
     @staticmethod
-    def of(architecture: Architecture, tensor: int, dtype: str) -> "CacheSpec":
+    def of(architecture: ModelSpec, tensor: int, dtype: str) -> "CacheSpec":
         layer_windows = [
             architecture.sliding_window if layer in architecture.sliding_layers else None
             for layer in range(architecture.num_hidden_layers)

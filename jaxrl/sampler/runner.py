@@ -16,12 +16,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
+from jaxrl.distributed.mesh import platform, put_batch, replicated, sharding, true_precision
 from jaxrl.kernels.backends import PagedKernel
 from jaxrl.kernels.logprobs import Distribution
 from jaxrl.kernels.matmul import project
 from jaxrl.kernels.paged import PagedAttention
-from jaxrl.models.model import Model, Weights
-from jaxrl.parallel.mesh import platform, put_batch, replicated, sharding, true_precision
+from jaxrl.models.network import Network, Params
 from jaxrl.sampler import batches, kv_cache
 from jaxrl.sampler.attention import PagedLayers, attend
 from jaxrl.sampler.batches import CopyBatch, DecodeBatch, Dispatch, ExtendBatch
@@ -61,7 +61,7 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: Model,
+        model: Network,
         held: Abstract,
         mesh: Mesh,
         dtype: str,
@@ -75,7 +75,7 @@ class ModelRunner:
         self.mesh = mesh
         self.sizes = sizes
         self.truncation = truncation
-        self.cache_spec = CacheSpec.of(model.architecture, mesh.shape["tensor"], dtype)
+        self.cache_spec = CacheSpec.of(model.spec, mesh.shape["tensor"], dtype)
         self._model = model
         self._dtype = dtype
         self._kernel = kernel
@@ -83,7 +83,7 @@ class ModelRunner:
         self._stop_ids = stop_ids
         self._compiled: dict[Any, Any] = {}
 
-        def cast_weights(weights: Weights) -> Weights:
+        def cast_weights(weights: Params) -> Params:
             return model.for_sampling(weights, mesh, dtype)
 
         self._weights = sampler_weights(model, held, mesh, dtype)
@@ -119,7 +119,7 @@ class ModelRunner:
             compiled = pool.map(lambda program: program.compile(), lowered.values())
             self._compiled = dict(zip(lowered, compiled, strict=True))
 
-    def cast(self, weights: Weights) -> Weights:
+    def cast(self, weights: Params) -> Params:
         """The weights in the compute type and the sampler's layout."""
         moved = {name: weights[name] for name in self._moved}
         return weights | jax.block_until_ready(self._cast(moved)) if moved else weights
@@ -133,7 +133,7 @@ class ModelRunner:
         )
 
     def launch(
-        self, weights: Weights, state: DeviceState, dispatch: Dispatch
+        self, weights: Params, state: DeviceState, dispatch: Dispatch
     ) -> tuple[DeviceState, Sampled]:
         """Start the programs of a dispatch, and return without waiting for them."""
         with jax.profiler.TraceAnnotation("prefill"):
@@ -160,7 +160,7 @@ class ModelRunner:
         function, arguments = self._program(batch)
         return function.lower(*arguments)
 
-    def _run(self, weights: Weights, state: DeviceState, batch: Any) -> Any:
+    def _run(self, weights: Params, state: DeviceState, batch: Any) -> Any:
         bucket = _bucket(batch)
         if bucket not in self._compiled:  # Its list of pages is longer than any before.
             self._compiled[bucket] = self._lower(batch).compile()
@@ -188,13 +188,13 @@ class ModelRunner:
     def _forward(
         self,
         kernel: PagedAttention,
-        weights: Weights,
+        weights: Params,
         cache: KVCache,
         batch: ExtendBatch | DecodeBatch,
         tokens: Array,
         positions: Array,
     ) -> tuple[Array, KVCache]:
-        architecture = self._model.architecture
+        architecture = self._model.spec
         query_group = architecture.num_attention_heads // self.cache_spec.kv_heads
         layers = PagedLayers(
             self.cache_spec, cache, batch.access, batch.positions, positions, query_group
@@ -205,7 +205,7 @@ class ModelRunner:
         return hidden, layers.cache
 
     def _extend(
-        self, weights: Weights, state: DeviceState, batch: ExtendBatch
+        self, weights: Params, state: DeviceState, batch: ExtendBatch
     ) -> tuple[DeviceState, None]:
         _, cache = self._forward(
             self._kernel.extend, weights, state.cache, batch, batch.tokens, batch.positions
@@ -213,13 +213,13 @@ class ModelRunner:
         return state._replace(cache=cache), None
 
     def _copy_pages(
-        self, weights: Weights, state: DeviceState, batch: CopyBatch
+        self, weights: Params, state: DeviceState, batch: CopyBatch
     ) -> tuple[DeviceState, None]:
         cache = [x.at[batch.targets].set(x[batch.sources], mode="drop") for x in state.cache]
         return state._replace(cache=cache), None
 
     def _decode(
-        self, weights: Weights, state: DeviceState, batch: DecodeBatch
+        self, weights: Params, state: DeviceState, batch: DecodeBatch
     ) -> tuple[DeviceState, Sampled]:
         Carry = tuple[Array, KVCache, Array, Sampled]
         head = self._model.bind(weights).head
@@ -273,7 +273,7 @@ class ModelRunner:
     def _choose(self, logits: Array, params: RowParams) -> tuple[Array, dict[str, Array]]:
         """Choose tokens from logits of which this device may have only a part."""
         width, vocabulary = logits.shape
-        if vocabulary == self._model.architecture.vocab_size:
+        if vocabulary == self._model.spec.vocab_size:
             return choose_tokens(logits, params, self._distribution, self.truncation)
 
         # Trade a part of the vocabulary for all rows against all of it for a part of the rows.

@@ -10,20 +10,20 @@ import numpy as np
 from jax.profiler import TraceAnnotation
 
 from jaxrl.errors import RunError
-from jaxrl.models.model import Weights
-from jaxrl.records import SamplerCounts
+from jaxrl.models.network import Params
 from jaxrl.sampler.batches import Dispatch, lay_out
 from jaxrl.sampler.runner import DeviceState, ModelRunner, Program, Sampled
 from jaxrl.sampler.scheduler import Decoded, Schedule, Scheduler
 from jaxrl.sampler.sequence import Output, Request
 from jaxrl.sampler.stop_strings import StopStrings
+from jaxrl.types import SamplerCounts
 
 
 @dataclass
 class _Session:
     """All that belongs to one version of the weights, so that no page can outlive them."""
 
-    weights: Weights
+    weights: Params
     version: int
     scheduler: Scheduler
     state: DeviceState
@@ -44,7 +44,7 @@ class Sampler:
         self._stop_strings = stop_strings
         self._current: _Session | None = None
 
-    def set_params(self, weights: Weights, version: int) -> None:
+    def set_params(self, weights: Params, version: int) -> None:
         """Sample with these weights from now on. The cache starts empty, and requests are dropped.
 
         A page that was left over would make a run differ from one that had been resumed here.
@@ -61,7 +61,7 @@ class Sampler:
         self._current = None
 
     @contextlib.contextmanager
-    def using(self, weights: Weights, version: int) -> Iterator[None]:
+    def using(self, weights: Params, version: int) -> Iterator[None]:
         """Sample with these weights for the length of a `with` block, and then release."""
         self.set_params(weights, version)
         try:

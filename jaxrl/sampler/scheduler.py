@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl.records import SamplerCounts, StopReason
 from jaxrl.sampler.block_manager import Allocation, BlockManager, PageTable
 from jaxrl.sampler.sequence import Output, Request, Sequence
 from jaxrl.sampler.sizes import SamplerSizes
 from jaxrl.sampler.stop_strings import StopStrings
+from jaxrl.types import SamplerCounts, StopReason
 
 _RESERVED_SHARE = 0.7
 """Of the expected length of a reply. Pages for that much are kept back for each that runs."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxrl.records import Response, StopReason
+from jaxrl.types import StopReason, Trajectory
 
 _POSITIONS_PER_CALL = 1 << 20
 """Part of what a seed means. An episode's first turn has the random keys of a single answer."""
@@ -60,8 +60,8 @@ class Output:
     stop_reason: StopReason | None
     """None if the reply is not finished."""
 
-    def as_response(self) -> Response:
-        return Response(
+    def as_response(self) -> Trajectory:
+        return Trajectory(
             sample_index=self.sample_index,
             tokens=self.tokens,
             stop_reason=self.stop_reason,

@@ -10,10 +10,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrl.errors import InputError
-from jaxrl.kernels.backends import PagedKernel
-from jaxrl.models.model import Model
-from jaxrl.parallel.mesh import (
+from jaxrl.distributed.mesh import (
     bytes_per_device,
     device_bytes,
     platform,
@@ -21,6 +18,9 @@ from jaxrl.parallel.mesh import (
     sampling_mesh,
     slice_size,
 )
+from jaxrl.errors import InputError
+from jaxrl.kernels.backends import PagedKernel
+from jaxrl.models.network import Network
 from jaxrl.sampler.kv_cache import CacheSpec
 from jaxrl.sampler.weights import Abstract, copied_weights, sampler_weights
 
@@ -93,7 +93,7 @@ class SamplerSizes:
 class Sizer:
     """Chooses the sizes for a model on some devices."""
 
-    model: Model
+    model: Network
     weights: Abstract
     """As training holds them."""
     dtype: str
@@ -111,7 +111,7 @@ class Sizer:
         A longer axis has fewer copies of the weights, and so a larger pool, but it pays for two
         sums over the devices in each layer. It is never shorter than training's.
         """
-        usable = math.gcd(slice_size(training), self.model.architecture.num_attention_heads)
+        usable = math.gcd(slice_size(training), self.model.spec.num_attention_heads)
         shortest = training.shape["tensor"]
         sizes = [size for size in range(shortest, usable + 1) if usable % size == 0]
         meshes = [sampling_mesh(training, size) for size in sizes or [shortest]]
@@ -145,7 +145,7 @@ class Sizer:
             page_tokens *= 2
         # Each running sequence holds a page of its own.
         slots = min(slots, math.ceil(cache_tokens / page_tokens))
-        seats = kernel.max_rows * spec.kv_heads // self.model.architecture.num_attention_heads
+        seats = kernel.max_rows * spec.kv_heads // self.model.spec.num_attention_heads
         is_small = self.model.size < _SMALL_MODEL
         sizes = SamplerSizes(
             slots=slots,
@@ -180,11 +180,11 @@ class Sizer:
         return self.model.size * jnp.dtype(self.dtype).itemsize
 
     def _spec(self, mesh: Mesh) -> CacheSpec:
-        return CacheSpec.of(self.model.architecture, mesh.shape["tensor"], self.dtype)
+        return CacheSpec.of(self.model.spec, mesh.shape["tensor"], self.dtype)
 
     def _row_bytes(self, mesh: Mesh) -> int:
         """The logits of one row on a device, or in a tiny model its widest activation."""
-        architecture = self.model.architecture
+        architecture = self.model.spec
         numbers = max(architecture.vocab_size, 2 * architecture.intermediate_size)
         return 4 * numbers // mesh.shape["tensor"]
 

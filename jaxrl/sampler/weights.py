@@ -5,17 +5,17 @@ import functools
 import jax
 from jax.sharding import Mesh
 
-from jaxrl.models.model import Model
-from jaxrl.parallel.mesh import sharding
+from jaxrl.distributed.mesh import sharding
+from jaxrl.models.network import Network
 
 Abstract = dict[str, jax.ShapeDtypeStruct]
 
 
-def sampler_weights(model: Model, held: Abstract, mesh: Mesh, dtype: str) -> Abstract:
+def sampler_weights(model: Network, held: Abstract, mesh: Mesh, dtype: str) -> Abstract:
     """`held` describes the weights as training holds them."""
     cast = jax.eval_shape(functools.partial(model.for_sampling, mesh=mesh, dtype=dtype), held)
     return {
-        name: weight.update(sharding=sharding(mesh, weight.shape, model.declarations[name].axes))
+        name: weight.update(sharding=sharding(mesh, weight.shape, model.param_specs[name].axes))
         for name, weight in cast.items()
     }
 

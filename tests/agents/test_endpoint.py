@@ -9,9 +9,9 @@ import openai
 import pytest
 
 from jaxrl.agents.endpoint import REQUEST_BYTES, Endpoint
-from jaxrl.agents.questions import Reply, Wishes
+from jaxrl.agents.requests import ChatResponse, SamplingOverrides
 from jaxrl.errors import InputError, LimitReached
-from tests.text.chats import assistant, user
+from tests.tokenization.chats import assistant, user
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
@@ -23,11 +23,11 @@ def policy(question):
     if text == "long":
         question.answer(LimitReached("Too long."))
     elif question.tools:
-        question.answer(Reply(assistant("So:") | {"tool_calls": [CALL]}, "tool_calls", 5, 2))
+        question.answer(ChatResponse(assistant("So:") | {"tool_calls": [CALL]}, "tool_calls", 5, 2))
     else:
         if question.on_text:
             question.on_text(text[:2].upper())
-        question.answer(Reply(assistant(text.upper()), "stop", 5, 2))
+        question.answer(ChatResponse(assistant(text.upper()), "stop", 5, 2))
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +141,7 @@ def test_a_request_brings_its_wishes_and_is_cancelled_when_its_client_leaves(end
     wishes = {"max_completion_tokens": 3, "temperature": 0, "stop": "x", "stream": stream}
     connection = send(endpoint.admit(asked.put), HELLO | wishes)
     question = asked.get(timeout=60)
-    assert question.wishes == Wishes(3, 0, None, ("x",))
+    assert question.wishes == SamplingOverrides(3, 0, None, ("x",))
     question.reply.add_done_callback(asked.put)
     connection.close()
     assert asked.get(timeout=60).cancelled()

@@ -8,10 +8,10 @@ from typing import Literal
 import pytest
 
 import jaxrl
-from jaxrl.agents.dialogue import ChatFormat, Dialogue
+from jaxrl.agents.history import ChatFormat, TokenHistory
 from jaxrl.agents.threads import Threads
-from jaxrl.records import Turn
-from tests.text.chats import HERMES, byte_tokenizer, user
+from jaxrl.types import Turn
+from tests.tokenization.chats import HERMES, byte_tokenizer, user
 
 
 def add(a: int, b: int = 1) -> int:
@@ -45,7 +45,7 @@ def play(tmp_path):
 
     def play(*replies, tools=(add, weather, fail, hang), timeout_seconds=30):
         tokenizer = byte_tokenizer(tmp_path, HERMES)
-        dialogue, turns = Dialogue(ChatFormat(tokenizer, {}, 9999, pytest.fail)), []
+        dialogue, turns = TokenHistory(ChatFormat(tokenizer, {}, 9999, pytest.fail)), []
 
         def ask(question):
             if len(turns) == len(replies):

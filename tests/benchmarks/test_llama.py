@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from benchmarks.job import Job
 from benchmarks.workloads import WORKLOADS
-from jaxrl.config.paths import locate
+from jaxrl.storage.paths import locate
 
 gguf = pytest.importorskip("gguf")
 

@@ -4,7 +4,7 @@ import pytest
 
 import jaxrl
 from jaxrl.config.parse import flatten, parse
-from jaxrl.config.presets import PRESETS, check_training, resolve, unread
+from jaxrl.config.presets import PRESETS, check_training, resolve, unused_settings
 from jaxrl.config.schema import Preset
 from jaxrl.errors import InputError
 
@@ -46,11 +46,15 @@ def test_settings_that_no_run_could_keep_to_are_refused(settings, message):
 
 def test_settings_that_others_leave_without_effect_are_listed():
     settings = {"algorithm.clip_high": 0.3, "rollout.top_k": 5, "optimizer.beta1": 0.5}
-    assert unread(parse({}, settings)) == ["algorithm.clip_high"]
+    assert unused_settings(parse({}, settings)) == ["algorithm.clip_high"]
     settings["optimizer.passes_per_step"] = 2
-    assert unread(parse({}, settings)) == []
+    assert unused_settings(parse({}, settings)) == []
     for name in ("optimizer.decay_updates", "model.lora_alpha"):
-        assert unread(parse({}, settings | {name: 7})) == [name]
-    assert unread(parse({}, settings | {"algorithm.name": "rloo"})) == ["algorithm.clip_high"]
-    assert unread(parse({}, settings | {"optimizer.function": "optax:sgd"})) == ["optimizer.beta1"]
-    assert "rollout.top_k" in unread(parse({}, settings | {"algorithm.name": "sft"}))
+        assert unused_settings(parse({}, settings | {name: 7})) == [name]
+    assert unused_settings(parse({}, settings | {"algorithm.name": "rloo"})) == [
+        "algorithm.clip_high"
+    ]
+    assert unused_settings(parse({}, settings | {"optimizer.function": "optax:sgd"})) == [
+        "optimizer.beta1"
+    ]
+    assert "rollout.top_k" in unused_settings(parse({}, settings | {"algorithm.name": "sft"}))

@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.config.parse import flatten, parse
-from jaxrl.config.paths import anchor
+from jaxrl.config.paths import absolutize_paths
 from jaxrl.data.source import read_source
 
 
@@ -30,7 +30,7 @@ def test_rows_pass_through_a_config_without_a_copy(rows, named):
     given = jaxrl.default_config()
     given.data.train = rows
     given.data.eval = {"held_out": rows, "file": "a.jsonl"} if named else rows
-    config = parse(dataclasses.asdict(anchor(parse(given))))
+    config = parse(dataclasses.asdict(absolutize_paths(parse(given))))
     for (held,) in (config.data.train, config.data.eval_sets["held_out" if named else ""]):
         assert held.rows is rows or held.rows[0] is rows[0]  # a ConfigDict makes a list a tuple
     assert pickle.loads(pickle.dumps(flatten(config))) == flatten(config)
@@ -38,7 +38,7 @@ def test_rows_pass_through_a_config_without_a_copy(rows, named):
 
 def test_a_stored_config_parses_and_says_why_it_has_no_rows():
     config = parse({"data": {"eval": Uncopyable()}})
-    stored = anchor(parse(json.loads(json.dumps(dataclasses.asdict(config)))))
+    stored = absolutize_paths(parse(json.loads(json.dumps(dataclasses.asdict(config)))))
     assert stored == config
     with pytest.raises(jaxrl.InputError, match="given <3 rows from Python>, which it does not"):
         read_source(stored.data.eval)

@@ -3,7 +3,7 @@ import tokenizers
 
 from jaxrl.config.parse import parse
 from jaxrl.data.prompts import PromptSet
-from jaxrl.text.tokenizer import Tokenizer
+from jaxrl.tokenization.tokenizer import Tokenizer
 from tests.helpers import TODAY
 
 # A token for each byte, so that a lone user's message gets four more: "u:", a line break and ">".

@@ -1,4 +1,4 @@
-"""Rows for supervised training. tests/text/test_turns.py has the templates."""
+"""Rows for supervised training. tests/tokenization/test_turns.py has the templates."""
 
 import json
 import random
@@ -11,9 +11,9 @@ import pytest
 from jaxrl.config.parse import parse
 from jaxrl.data.conversations import ConversationSet
 from jaxrl.errors import InputError
-from jaxrl.text.tokenizer import Tokenizer
+from jaxrl.tokenization.tokenizer import Tokenizer
 from tests.helpers import TODAY
-from tests.text.chats import CALL, CHATML, QWEN3, assistant, byte_tokenizer, spelled, user
+from tests.tokenization.chats import CALL, CHATML, QWEN3, assistant, byte_tokenizer, spelled, user
 
 SHORT = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{{ mood }}"

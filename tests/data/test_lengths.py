@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl.data.lengths import settle
 from jaxrl.errors import InputError
-from jaxrl.text.tokenizer import Tokenizer
+from jaxrl.tokenization.tokenizer import Tokenizer
 from tests.helpers import TODAY
 
 WORDS = ["the", "café", "12,345", "\n", "", "x=\\frac{1}{2}", "数学", "apples.\n\nThen"]

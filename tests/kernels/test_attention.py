@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxrl.kernels.attention import Sight, Tree, tree_attention
+from jaxrl.kernels.attention import AttentionOptions, PrefixMask, tree_attention
 from jaxrl.kernels.backends import choose_kernels, flash_attention
-from jaxrl.kernels.splash import splash_attention
-from jaxrl.kernels.tiled import tiled_attention
+from jaxrl.kernels.cpu.tiled import tiled_attention
+from jaxrl.kernels.tpu.splash import splash_attention
 
 KERNELS = {
     "xla": tree_attention,
@@ -30,7 +30,7 @@ def _interpret_tpu_kernels():
 
 def packed(rows, width):
     """The tree of rows of (prompt length, response lengths), and each sample's places in it."""
-    tree, samples = Tree(*np.zeros((2, len(rows), width), np.int32)), []
+    tree, samples = PrefixMask(*np.zeros((2, len(rows), width), np.int32)), []
     for row, groups in enumerate(rows):
         end = 0
         for prompt, responses in groups:
@@ -60,14 +60,14 @@ def causal(q, k, v, sight):
 @pytest.mark.parametrize(
     ("kernel", "width", "dim", "sight"),
     [
-        ("xla", 500, 8, Sight()),
-        ("xla", 1280, 8, Sight(70, 1.5)),
-        ("tiles", 512, 8, Sight()),
-        ("tiles", 512, 8, Sight(70, 1.5)),
-        ("by sequence", 500, 8, Sight(70)),
-        pytest.param("splash", 500, 128, Sight(None, 1.5), marks=pytest.mark.pod),
-        pytest.param("splash", 512, 64, Sight(), marks=pytest.mark.slow),
-        pytest.param("splash", 500, 128, Sight(70, 1.5), marks=pytest.mark.slow),
+        ("xla", 500, 8, AttentionOptions()),
+        ("xla", 1280, 8, AttentionOptions(70, 1.5)),
+        ("tiles", 512, 8, AttentionOptions()),
+        ("tiles", 512, 8, AttentionOptions(70, 1.5)),
+        ("by sequence", 500, 8, AttentionOptions(70)),
+        pytest.param("splash", 500, 128, AttentionOptions(None, 1.5), marks=pytest.mark.pod),
+        pytest.param("splash", 512, 64, AttentionOptions(), marks=pytest.mark.slow),
+        pytest.param("splash", 500, 128, AttentionOptions(70, 1.5), marks=pytest.mark.slow),
     ],
 )
 def test_outputs_and_gradients_equal_one_causal_row_per_sample(kernel, width, dim, sight):
@@ -129,7 +129,7 @@ def test_the_gpu_path_lowers_to_cudnn_forward_and_backward(monkeypatch):
     device = SimpleNamespace(platform="gpu", compute_capability="9.0")
     rows = choose_kernels(device, "bfloat16", 128, has_soft_cap=False).rows
     per_device = jax.shard_map(
-        lambda *inputs: rows(*inputs, Sight(100)),
+        lambda *inputs: rows(*inputs, AttentionOptions(100)),
         mesh=jax.sharding.Mesh(jax.devices()[:2], ("batch",)),
         in_specs=jax.P("batch"),
         out_specs=jax.P("batch"),

@@ -9,7 +9,7 @@ from tests.helpers import group, own, resolved, response
 
 def of_groups(groups, kind, **settings):
     result = Advantages(resolved(algorithm__advantage=kind, **settings))(groups)
-    return [[r.advantage for r in g.responses] for g in result]
+    return [[r.advantage for r in g.trajectories] for g in result]
 
 
 def advantages(rewards, kind):

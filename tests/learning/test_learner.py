@@ -52,7 +52,7 @@ def one_row_per_sample(everything):
     """The gradient and the loss by the textbook formula, on the independent model."""
     setup = helpers.setup()
     samples = [
-        (g.draw.prompt.tokens, r) for g in GROUPS for r in g.responses if r.advantage is not None
+        (g.draw.prompt.tokens, r) for g in GROUPS for r in g.trajectories if r.advantage is not None
     ]
     rows, mask = np.zeros((2, len(samples), 16), int)
     for i, (prompt, r) in enumerate(samples):
@@ -61,7 +61,7 @@ def one_row_per_sample(everything):
     mask, advantages = mask[:, 1:], np.array([[r.advantage] for _, r in samples])
 
     def forward(weights):
-        model = functools.partial(helpers.plain_logprobs, setup.model.architecture, weights)
+        model = functools.partial(helpers.plain_logprobs, setup.model.spec, weights)
         every = jax.vmap(lambda row: model(row, 0.8))(rows)[:, :-1]
         picked = jnp.take_along_axis(every, rows[:, 1:, None], -1)[..., 0]
         return picked, -(jnp.exp(every) * every).sum(-1)
@@ -138,7 +138,7 @@ def test_each_minibatch_has_its_own_divisor_and_the_old_policy_of_the_steps_star
         seen.extend(minibatch.micro_batches)
         return result
 
-    groups = [helpers.group(g.responses, g.draw.prompt.tokens, i) for i, g in enumerate(GROUPS)]
+    groups = [helpers.group(g.trajectories, g.draw.prompt.tokens, i) for i, g in enumerate(GROUPS)]
     with mock.patch.object(Learner, "gradient", spy):
         metrics, _ = learner.update(policy, groups)
     assert sorted(float(m.batch.weights.sum()) for m in seen) == pytest.approx([2 / 3, 3 / 4, 1])

@@ -6,7 +6,7 @@ import pytest
 
 from jaxrl.config.schema import AlgorithmConfig
 from jaxrl.learning.packing import micro_batches, pack
-from jaxrl.records import Turn
+from jaxrl.types import Turn
 from tests.helpers import group, response
 
 TOKEN_MEAN = AlgorithmConfig(aggregation="token_mean")

@@ -88,7 +88,7 @@ def models():
     old = policy | {"lm_head.weight": policy["lm_head.weight"] + 3 * teacher["lm_head.weight"]}
 
     def logprobs(weights):
-        model = functools.partial(helpers.plain_logprobs, setup.model.architecture, weights)
+        model = functools.partial(helpers.plain_logprobs, setup.model.spec, weights)
         every = jax.vmap(jax.vmap(model))(SEQUENCES)[:, :, PROMPT - 1 : -1]
         return jnp.take_along_axis(every, SEQUENCES[:, :, PROMPT:, None], -1)[..., 0]
 

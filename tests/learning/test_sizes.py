@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.config.paths import locate
 from jaxrl.learning.learner import Frozen, Learner
 from jaxrl.learning.optimizer import Optimizer
-from jaxrl.records import Turn
+from jaxrl.storage.paths import locate
+from jaxrl.types import Turn
 from tests import helpers
 
 PROMPT = [1, 2, 3, 4, 5, 6, 7, 8]

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from jaxrl.cli import main
-from jaxrl.metrics.report import excerpts
-from jaxrl.metrics.report.charts import Axis, charts, curves
-from jaxrl.metrics.report.folder import NEWEST_FORMAT, Folder
-from jaxrl.metrics.report.overview import Overview
+from jaxrl.report import excerpts
+from jaxrl.report.charts import Axis, charts, curves
+from jaxrl.report.folder import NEWEST_FORMAT, Folder
+from jaxrl.report.overview import Overview
 from jaxrl.run.state import FORMAT_VERSION
 from jaxrl.run.workdir import Workdir
 from tests.metrics import made_up

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from jaxrl.cli import main
-from jaxrl.config.paths import locate
+from jaxrl.distributed.mesh import batch_shards
 from jaxrl.learning.packing import micro_batches, pack
-from jaxrl.models.architecture import read_architecture
-from jaxrl.parallel.mesh import batch_shards
+from jaxrl.models.spec import read_spec
 from jaxrl.sampler.sequence import Request
+from jaxrl.storage.paths import locate
 from tests import helpers
 
 torch = pytest.importorskip("torch")
@@ -168,7 +168,7 @@ def test_a_published_config_reads_alike_once_transformers_5_has_rewritten_it(fol
     transformers.AutoConfig.from_pretrained(folder).save_pretrained(tmp_path)
     old, new = (json.loads((f / "config.json").read_text()) for f in (folder, tmp_path))
     assert "rope_parameters" in new.keys() - old.keys()
-    assert read_architecture(old, "old") == read_architecture(new, "new")
+    assert read_spec(old, "old") == read_spec(new, "new")
 
 
 def test_smollm2_gives_transformers_logprobs(smollm2):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxrl.config.paths import locate
 from jaxrl.errors import InputError
+from jaxrl.storage.paths import locate
 from tests import helpers
 
 NORM = "model.norm.weight"

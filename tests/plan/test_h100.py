@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 
 import jaxrl
 from jaxrl.config.schema import MeshConfig
-from jaxrl.parallel.chips import CHIPS
-from jaxrl.parallel.mesh import device_bytes, training_mesh
+from jaxrl.distributed.chips import CHIPS
+from jaxrl.distributed.mesh import device_bytes, training_mesh
 from jaxrl.plan.collectives import find_collectives
 from jaxrl.plan.programs import RunPrograms
 from jaxrl.plan.topology import pod_devices
@@ -102,7 +102,7 @@ def test_the_command_plans_a_run_on_two_h100s():
 
 def test_the_shipped_config_attends_with_cudnn():
     workload = Workload(jaxrl.load_config(f"{ROOT}/configs/qwen3_8b_h100_8.py"))
-    architecture = dataclasses.replace(workload.architecture, num_hidden_layers=2)
+    architecture = dataclasses.replace(workload.spec, num_hidden_layers=2)
     layout = Layout(workload.config, architecture, workload.vocabulary, pod_devices("h100-8", 1))
     gradient = RunPrograms(layout, workload).phases["update"].programs["gradient"]
     text = gradient.function.lower(*gradient.arguments).as_text()

@@ -30,7 +30,7 @@ QWEN3_SMALL = {
 def plan(config, gpus, layers=None):
     workload = Workload(config)
     if layers:
-        workload.architecture = dataclasses.replace(workload.architecture, num_hidden_layers=layers)
+        workload.spec = dataclasses.replace(workload.spec, num_hidden_layers=layers)
     return PodPlan(workload, pod_devices(f"h100-{gpus}", 1))
 
 
@@ -49,7 +49,7 @@ def compile_decode(pod):
     [(64, 7, True, None), (128, 64, False, None), (256, 2, True, 50.0)],
 )
 def test_the_hopper_kernel_compiles(dim, rows, has_window, cap):
-    from jaxrl.kernels.paged_hopper import hopper_attention
+    from jaxrl.kernels.gpu.paged import hopper_attention
 
     on_gpu = SingleDeviceSharding(pod_devices("h100-1", 1)[0])
 

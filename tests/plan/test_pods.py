@@ -10,9 +10,9 @@ import pytest
 
 import jaxrl
 from jaxrl.config.schema import MeshConfig
+from jaxrl.distributed.chips import CHIPS
+from jaxrl.distributed.mesh import sampling_mesh, training_mesh
 from jaxrl.errors import InputError
-from jaxrl.parallel.chips import CHIPS
-from jaxrl.parallel.mesh import sampling_mesh, training_mesh
 from jaxrl.plan.collectives import find_collectives
 from jaxrl.plan.pod import PodPlan
 from jaxrl.plan.programs import RunPrograms
@@ -43,7 +43,7 @@ def config_file(name):
 
 def test_decoding_compiles_with_its_kernel_and_without_a_copy_of_the_cache():
     workload = Workload(jaxrl.load_config(config_file("1b_v5e_8")))
-    architecture = dataclasses.replace(workload.architecture, num_hidden_layers=2)
+    architecture = dataclasses.replace(workload.spec, num_hidden_layers=2)
     layout = Layout(workload.config, architecture, workload.vocabulary, pod_devices("v5e-8", 1))
     phase = RunPrograms(layout, workload).phases["sampling"]
     decode = phase.programs["decode"].compile()
@@ -57,7 +57,7 @@ def test_a_shipped_config_compiles_with_its_kernels_and_fits(name):
     workload = Workload(jaxrl.load_config(config_file(name)))
     pod = PodPlan(workload, pod_devices("-".join(name.split("_")[1:]), 1))
     pod.compile(print)
-    plan, a = pod.describe(), workload.architecture
+    plan, a = pod.describe(), workload.spec
     print(render(workload.counts() | plan | {"notes": [], "topology": name}))
     assert plan["fits"]
     assert plan["memory_bytes"]["update"]["temporaries"] > 2**30

@@ -29,7 +29,7 @@ def test_a_shipped_config_lowers_with_its_kernels(monkeypatch, config):
     ):
         monkeypatch.setattr(f"jaxrl.{module}.platform", lambda _: "tpu")
     workload = Workload(jaxrl.load_config(f"{ROOT}/configs/{config}.py"))
-    architecture = dataclasses.replace(workload.architecture, num_hidden_layers=2)
+    architecture = dataclasses.replace(workload.spec, num_hidden_layers=2)
     layout = Layout(workload.config, architecture, workload.vocabulary, jax.devices())
 
     kernels = {}

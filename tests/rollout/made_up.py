@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxrl.records import NOT_YET_SCORED, Group, Response, Score, Work
+from jaxrl.types import NOT_YET_SCORED, Group, Score, Trajectory, Work
 
 
 class MadeUpRounds:
@@ -18,7 +18,7 @@ class MadeUpRounds:
         indices = group.draw.sample_indices(len(row["rewards"]))
         for member, (index, reward) in enumerate(zip(indices, row["rewards"], strict=True)):
             goal = row["lengths"][member] if "lengths" in row else 1
-            before = group.responses[member].policy_versions if group.responses else []
+            before = group.trajectories[member].policy_versions if group.trajectories else []
             gain = [self.version] * min(self.tokens, goal - len(before))
             versions = np.array([*before, *gain], np.int32)
             stop, score = None, NOT_YET_SCORED
@@ -27,7 +27,7 @@ class MadeUpRounds:
                 score = Score(None, (), "no reward") if reward is None else Score(reward, (reward,))
             noise = (versions + index).astype(np.float32) / 3
             responses.append(
-                Response(index, versions + 3, -noise, noise, versions, stop, "", score)
+                Trajectory(index, versions + 3, -noise, noise, versions, stop, "", score)
             )
         return Group(group.draw, tuple(responses))
 

@@ -7,10 +7,10 @@ import pytest
 from jaxrl.config.presets import check_training
 from jaxrl.data.stream import PromptStream
 from jaxrl.errors import InputError, RunError
-from jaxrl.records import NOT_YET_SCORED, Prompt
 from jaxrl.rollout import stored
 from jaxrl.rollout.collector import Collector
 from jaxrl.rollout.filters import load_filter
+from jaxrl.types import NOT_YET_SCORED, Prompt
 from tests.helpers import own, resolved
 from tests.rollout.made_up import MadeUpRounds, random_rows
 
@@ -88,7 +88,7 @@ def test_the_first_to_finish_are_trained_and_a_long_answer_holds_up_no_step():
     assert (subject.collect(), subject.rounds.calls) == ([1, 4], [[0, 1, 4, 5]])
     assert subject.collect() == [5, 6]  # the surplus comes first
     assert subject.collect() == [0, 7]
-    versions = subject.last.accepted[0].responses[1].policy_versions
+    versions = subject.last.accepted[0].trajectories[1].policy_versions
     assert versions.tolist() == [0, 1, 2, 2, 2, 3, 3, 3, 3]
 
 
@@ -136,9 +136,9 @@ def test_another_length_limit_cuts_or_reopens_what_was_carried(limit, lengths, r
     subject.collect()
     state = stored.reopened(subject.collector.state, limit)
     assert ([g.draw.index for g in state.running], state.ready) == ([2, 3], ())
-    long = state.running[1].responses[1]
+    long = state.running[1].trajectories[1]
     assert ({len(x) for x in long.arrays}, long.stop_reason) == ({lengths}, reasons)
-    assert {r.score for g in state.running for r in g.responses} == {NOT_YET_SCORED}
+    assert {r.score for g in state.running for r in g.trajectories} == {NOT_YET_SCORED}
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -173,7 +173,7 @@ def test_any_run_ends_balanced_within_its_limits_and_a_restored_one_is_the_same(
         assert max(map(len, subject.rounds.calls), default=0) <= in_flight
         assert pending <= in_flight - sizes[-1]
         for group in subject.last.accepted:
-            oldest = min(r.policy_versions.min() for r in group.responses)
+            oldest = min(r.policy_versions.min() for r in group.trajectories)
             assert subject.version - 1 - oldest <= settings["max_staleness_updates"]
     assert set(sizes[:-1]) <= {per_step}
     assert subject.ledger("pending", "trained") == [0, sum(sizes)]

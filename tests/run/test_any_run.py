@@ -42,7 +42,7 @@ def seen(monkeypatch):
     def update(self, policy, groups, _):
         pause()
         policy.updates += 1
-        return {"train/loss": sum(r.advantage or 0 for g in groups for r in g.responses[:1])}, 1
+        return {"train/loss": sum(r.advantage or 0 for g in groups for r in g.trajectories[:1])}, 1
 
     def evaluate(self, weights, version):
         seen.evaluations.append(version)

@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxrl.config.paths import locate
 from jaxrl.errors import InputError
+from jaxrl.storage.paths import locate
 from tests import helpers
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
@@ -45,7 +45,7 @@ def test_the_loss_is_the_reverse_kl_and_needs_no_answers(train, tmp_path, teache
     gaps = []
     for sample in run.samples:
         prompt, tokens = sample["prompt_tokens"], sample["tokens"]
-        every = helpers.plain_logprobs(setup.model.architecture, weights, prompt + tokens)
+        every = helpers.plain_logprobs(setup.model.spec, weights, prompt + tokens)
         theirs = np.asarray(every)[len(prompt) - 1 :][range(len(tokens)), tokens]
         gaps += list(sample["logprobs"] - theirs)
     (metrics,) = run.metrics

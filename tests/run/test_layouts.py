@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxrl.config.paths import locate
 from jaxrl.kernels.backends import Kernels, PagedKernel, flash_attention
-from jaxrl.kernels.paged_tpu import tpu_attention
-from jaxrl.kernels.splash import splash_attention
+from jaxrl.kernels.tpu.paged import tpu_attention
+from jaxrl.kernels.tpu.splash import splash_attention
 from jaxrl.learning import sizes
 from jaxrl.sampler.sampling import choose_tokens
+from jaxrl.storage.paths import locate
 from tests import helpers
 from tests.helpers import Folder, assert_same_to_rounding, write_rows
 

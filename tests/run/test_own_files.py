@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from jaxrl.cli import main
-from jaxrl.config.paths import locate
 from jaxrl.errors import InputError
+from jaxrl.storage.paths import locate
 from tests.helpers import write_rows
 
 pytestmark = pytest.mark.usefixtures("shared_programs")

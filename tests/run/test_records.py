@@ -117,7 +117,9 @@ def test_evaluation_uses_the_programs_of_training(train, tmp_path):
 
 @pytest.mark.parametrize("enabled", [True, False])
 def test_programs_are_cached_on_disk_unless_jax_is_told_not_to(tmp_path, enabled):
-    program = "from jaxrl.parallel.compilation import *; configure_cache(); jax.numpy.arange(3) + 1"
+    program = (
+        "from jaxrl.distributed.compilation import *; configure_cache(); jax.numpy.arange(3) + 1"
+    )
     env = {
         "XDG_CACHE_HOME": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",

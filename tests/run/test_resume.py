@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.config.paths import locate
 from jaxrl.errors import InputError
+from jaxrl.storage.paths import locate
 from tests import helpers
 from tests.helpers import assert_identical, write_rows
 

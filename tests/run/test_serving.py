@@ -9,7 +9,7 @@ import pytest
 
 from tests import helpers
 from tests.run.test_episodes import options_for
-from tests.text.chats import user
+from tests.tokenization.chats import user
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
 
@@ -47,7 +47,7 @@ def test_greedy_replies_are_the_checkpoints(run, ask, long_reply):
     setup, (text, reply) = helpers.setup(**run[1]), long_reply
     (prompt,) = setup.tokenizer.encode([f"{text}="])
     (tokens,) = setup.tokenizer.encode([content(reply)])
-    logprobs = helpers.plain_logprobs(setup.model.architecture, run[0].arrays(), prompt + tokens)
+    logprobs = helpers.plain_logprobs(setup.model.spec, run[0].arrays(), prompt + tokens)
     assert np.argmax(logprobs, -1)[len(prompt) - 1 : -1].tolist() == tokens
     assert (reply.usage.prompt_tokens, reply.choices[0].finish_reason) == (len(prompt), "length")
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxrl.cli import main
-from jaxrl.config.paths import locate
 from jaxrl.errors import InputError
+from jaxrl.storage.paths import locate
 from tests import helpers
 from tests.helpers import assert_identical, write_rows
 

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.config.paths import locate
 from jaxrl.errors import InputError, RunError
 from jaxrl.sampler.sequence import Request
 from jaxrl.sampler.sizes import Sizer
+from jaxrl.storage.paths import locate
 from tests import helpers
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
@@ -45,7 +45,7 @@ def tokens_of(responses):
 def assert_plain_logprobs(setup, weights, prompt, response, temperature=1.0):
     sequence = np.zeros(256, int)
     sequence[: len(prompt) + len(response.tokens)] = [*prompt, *response.tokens]
-    plain = plain_logprobs(setup.model.architecture, weights, sequence, temperature)
+    plain = plain_logprobs(setup.model.spec, weights, sequence, temperature)
     plain = np.asarray(plain)[len(prompt) - 1 :][: len(response.tokens)]
     picked = plain[range(len(plain)), response.tokens]
     np.testing.assert_allclose(response.logprobs, picked, atol=1e-5)
@@ -264,6 +264,6 @@ def test_a_carried_sample_goes_on_as_if_the_new_weights_had_read_it():
         prompt = PROMPTS[index // 4]
         sequence = np.pad([*prompt, *tokens], (0, 216 - len(prompt)))
         for weights, span in ((old, range(21)), (new, range(21, 40))):
-            plain = np.asarray(plain_logprobs(setup.model.architecture, weights, sequence))
+            plain = np.asarray(plain_logprobs(setup.model.spec, weights, sequence))
             expected = plain[len(prompt) - 1 :][span, tokens[span]]
             np.testing.assert_allclose(logprobs[span], expected, atol=1e-5)

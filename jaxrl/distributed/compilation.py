@@ -1,0 +1,52 @@
+"""JAX's persistent compilation cache, and compiling ahead of need."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+
+_CACHE_BYTES = 4 * 2**30
+
+
+def configure_cache() -> None:
+    """Call it once the processes have joined. JAX's own settings win over these defaults."""
+    if jax.process_count() > 1:
+        # Only process 0 writes, so a folder on one host would spare the others nothing.
+        if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
+            # On jax 0.12.1 their collectives hang unless all have compiled the very same module:
+            # so none may come from the persistent cache, or hold the paths of its sources.
+            jax.config.update("jax_traceback_in_locations_limit", 0)
+            jax.config.update("jax_enable_compilation_cache", False)
+        return
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] is not None:
+        return
+    with contextlib.suppress(OSError, RuntimeError):  # no home, or a read-only one
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = home / "jaxrl" / "compiled"
+        if settings["jax_enable_compilation_cache"]:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            defaults = {"compilation_cache_max_size": _CACHE_BYTES}
+            for name, value in (defaults | {"persistent_cache_min_compile_time_secs": 0.2}).items():
+                if f"JAX_{name.upper()}" not in os.environ:
+                    jax.config.update(f"jax_{name}", value)
+
+
+class BackgroundCompile:
+    """Compiles on another thread. JAX then finds the programs when they are first called."""
+
+    def __init__(self, compile_programs: Callable[[], None]) -> None:
+        def attempt() -> None:
+            with contextlib.suppress(Exception):  # the first call will raise it again
+                compile_programs()
+
+        self._thread = threading.Thread(target=attempt, name="compile ahead")
+        self._thread.start()
+
+    def close(self) -> None:
+        self._thread.join()

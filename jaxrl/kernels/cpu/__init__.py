@@ -1,0 +1,1 @@
+"""Attention kernels that are tuned for CPUs."""

@@ -1,0 +1,1 @@
+"""Hugging Face's files: finding, reading and writing them."""

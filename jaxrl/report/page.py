@@ -1,0 +1,105 @@
+"""Fills the report's template, and writes the file."""
+
+import base64
+import hashlib
+import json
+import math
+import secrets
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from jaxrl.errors import InputError
+from jaxrl.metrics.progress import printable
+from jaxrl.report import excerpts
+from jaxrl.report.charts import charts
+from jaxrl.report.folder import Folder
+from jaxrl.report.overview import Overview
+from jaxrl.storage.bucket import BucketPath
+from jaxrl.storage.paths import Location
+
+
+def write_report(workdirs: Sequence[Location], output: Location) -> None:
+    workdirs, runs = list(dict.fromkeys(workdirs)), []
+    for name, path in zip(_names(workdirs), workdirs, strict=True):
+        try:
+            runs.append(Overview(name, Folder.read(path)))
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    page = printable(_render(runs)).encode()
+    try:
+        _replace(output, page)
+    except OSError as error:
+        raise InputError(f"Cannot write {output}: {error.strerror}. See --output.") from error
+
+
+def _names(workdirs: Sequence[Location]) -> list[str]:
+    """As few of the paths' last parts as tell them apart."""
+    paths = [str(path).split("/") for path in workdirs]
+    for depth in range(1, max(map(len, paths)) + 1):
+        names = ["/".join(parts[-depth:]) for parts in paths]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
+def _render(runs: Sequence[Overview]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": _number, "duration": _duration, "sha256": _sha256}
+    assets = resources.files(__package__) / "assets"
+    main, other = charts([run.curves() for run in runs])
+    settings = {
+        name: [_setting(run, name) for run in runs] for each in runs for name in each.settings
+    }
+    return environment.get_template("report.html").render(
+        style=(assets / "report.css").read_text("utf-8"),
+        script=(assets / "report.js").read_text("utf-8"),
+        runs=runs,
+        main=main,
+        other=other,
+        settings=settings,
+        differences={name: values for name, values in settings.items() if len(set(values)) > 1},
+        limits=excerpts,
+    )
+
+
+def _setting(run: Overview, name: str) -> str:
+    return json.dumps(run.settings[name], ensure_ascii=False) if name in run.settings else "absent"
+
+
+def _number(value: Any, is_share: bool = False) -> str:
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        return "none"
+    if is_share:
+        return f"{100 * value:.4g}%"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
+    return f"{seconds / size:,.1f} {unit}"
+
+
+def _sha256(text: str) -> str:
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _replace(path: Location, content: bytes) -> None:
+    """Whole or not at all, also when two reports are written at once."""
+    if isinstance(path, BucketPath):
+        path.write_bytes(content)
+        return
+    temporary = path.with_name(f".report-{secrets.token_hex(8)}.tmp")
+    try:
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

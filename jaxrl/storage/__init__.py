@@ -1,0 +1,1 @@
+"""Local and gs:// paths, and the lease on a workdir."""

@@ -1,0 +1,59 @@
+"""Render a model's chat template in a sandbox, with the helpers that templates expect."""
+
+import json
+from collections.abc import Mapping
+from datetime import date
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jaxrl.errors import InputError
+from jaxrl.types import Messages
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], today: date) -> None:
+        """`today` is the date that the template sees; a prompt must not depend on the clock."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _Generation],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            special_tokens, raise_exception=_raise_exception, strftime_now=today.strftime
+        )
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"The chat template, line {error.lineno}: {error}") from error
+
+    def render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
+        """The conversation as text, ending where the assistant's reply begins."""
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
+        try:
+            return self._template.render({**defaults, **arguments, "messages": messages})
+        except (jinja2.TemplateError, TypeError) as error:
+            raise InputError(f"the chat template rejects the prompt: {error}") from error
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Plain JSON; Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

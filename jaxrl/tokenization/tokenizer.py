@@ -1,0 +1,130 @@
+"""A model's tokenizer and chat template as one object: prompts in, ids out."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from jaxrl.errors import InputError
+from jaxrl.storage.paths import read_json
+from jaxrl.tokenization.chat import ChatTemplate
+from jaxrl.tokenization.codecs import Codec, JsonCodec, SentencePieceCodec
+from jaxrl.types import Messages
+
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, today: date) -> None:
+        """Read a Hugging Face folder. `today` is the date that the chat template sees."""
+        settings = read_json(folder / "special_tokens_map.json")
+        settings |= read_json(folder / "tokenizer_config.json")
+        added = read_json(folder / "added_tokens.json").items()
+        settings.setdefault("added_tokens_decoder", {i: {"content": text} for text, i in added})
+        special = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+
+        self._codec: Codec
+        if (file := folder / "tokenizer.json").is_file():
+            self._codec = JsonCodec(file, settings, special)
+        elif (file := folder / "tokenizer.model").is_file():
+            self._codec = SentencePieceCodec(file, settings, special)
+        else:
+            raise InputError(f"{folder} has neither tokenizer.json nor tokenizer.model.")
+        self.size = self._codec.size
+        self._lacking: list[str] = []
+
+        source, for_tools = _template_sources(folder, settings)
+        self._template = ChatTemplate(source, special, today) if source else None
+        self._tool_template = ChatTemplate(for_tools, special, today) if for_tools else None
+
+        stops = {self._codec.eos}
+        for name in ("config.json", "generation_config.json"):
+            listed = read_json(folder / name).get("eos_token_id")
+            stops.update(listed if isinstance(listed, list) else [listed])
+        self.stop_ids = tuple(sorted(i for i in stops if i is not None))
+        self.eos_id = next((i for i in (self._codec.eos, *self.stop_ids) if i is not None), None)
+        identity = json.dumps([source, self.stop_ids, self._codec.start]).encode()
+        identity += "".join([for_tools or "", *self._codec.extra]).encode()
+        self.fingerprint = hashlib.sha256(file.read_bytes() + identity).hexdigest()
+
+    def limit(self, vocab_size: int) -> None:
+        """A text model may lack its tokenizer's last added tokens, as Gemma 3 its image token."""
+        if self._codec.plain_size > vocab_size:
+            raise InputError(
+                f"The tokenizer has {self.size} ids, but config.json has vocab_size={vocab_size}."
+            )
+        self._lacking = [self.decode([i]) for i in range(vocab_size, self.size)]
+        self.size = min(self.size, vocab_size)
+
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
+
+    def render(self, prompt: str | Messages, arguments: Mapping[str, Any] | None = None) -> str:
+        """The text that the model reads. A string is a user's message if there is a template.
+
+        `arguments` go to the template, as `tools` or `enable_thinking` do.
+        """
+        if self._template is None:
+            if isinstance(prompt, str):
+                return self._checked(prompt)
+            raise InputError("the prompt is a list of messages, but the model has no chat template")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        arguments = arguments or {}
+        template = (arguments.get("tools") is not None and self._tool_template) or self._template
+        return self._checked(template.render(messages, arguments))
+
+    def _checked(self, text: str) -> str:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError("the prompt holds half of a UTF-16 surrogate pair") from error
+        for token in self._lacking:
+            if token and token in text:
+                raise InputError(f"the prompt holds {token}, for which the model has no embedding")
+        return text
+
+    def encode(self, rendered: list[str]) -> list[list[int]]:
+        """The ids of texts from `render`. A template writes its own BOS; plain text gets one."""
+        start = [] if self._template else self._codec.start
+        encoded = self._codec.encode(rendered)
+        return [ids if ids[: len(start)] == start else start + ids for ids in encoded]
+
+    def encode_after(self, context: str, text: str) -> list[int]:
+        """The ids of `text` for a model that has read `context` already.
+
+        If a token would span the seam, the text is encoded after something else. On its own it
+        might get a BOS or a space.
+        """
+        for before in (context, "\n", self.decode([] if self.eos_id is None else [self.eos_id])):
+            lead, joined = self.encode([before, before + text])
+            if joined[: len(lead)] == lead:
+                break
+        return joined[len(lead) :]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._codec.decode(ids)
+
+    def completion(self, tokens: list[int]) -> str:
+        """A response's text, without its stop token."""
+        return self.decode(tokens[:-1] if tokens[-1] in self.stop_ids else tokens)
+
+
+def _template_sources(folder: Path, settings: dict[str, Any]) -> tuple[str | None, str | None]:
+    """The chat template, and the one that some models keep for conversations with tools."""
+    stored = settings.get("chat_template")
+    is_list = isinstance(stored, list)
+    named = {x["name"]: x["template"] for x in stored or ()} if is_list else {"default": stored}
+    if (file := folder / "chat_template.jinja").is_file():
+        named = {"default": file.read_text(encoding="utf-8")}
+    if (file := folder / TOOL_TEMPLATE).is_file():
+        named["tool_use"] = file.read_text(encoding="utf-8")
+    if "default" not in named:
+        raise InputError(f"{folder} has the chat templates {list(named)} but no 'default'.")
+    return named["default"], named.get("tool_use")

@@ -1,0 +1,200 @@
+"""One agent against a made-up policy: its limits, its failures, and its replay."""
+
+import asyncio
+import sys
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+
+import jaxrl
+from jaxrl.agents import threads
+from jaxrl.agents.history import ChatFormat, TokenHistory
+from jaxrl.agents.requests import Ended
+from jaxrl.agents.runner import AgentRunner, EpisodeThread
+from jaxrl.config.schema import RolloutConfig
+from jaxrl.rollout.replay import EpisodeReplay
+from tests.helpers import AGENTS
+from tests.tokenization.chats import CHATML, byte_tokenizer, user
+
+
+@pytest.fixture
+def play(tmp_path):
+    """Gives the last move, the record, and how many turns were sampled: "0", "1" and so on."""
+    tokenizer, agents = byte_tokenizer(tmp_path, CHATML), []
+
+    def play(function, record=(), sampling=lambda: None, **limits):
+        limits = RolloutConfig(agent=f"{AGENTS}:talk", **{"max_context_tokens": 200} | limits)
+        agents.append(agent := AgentRunner(limits))
+        agent.function = function
+        dialogue = TokenHistory(ChatFormat(tokenizer, {}, limits.max_context_tokens, pytest.fail))
+        conversation = EpisodeReplay(7, EpisodeThread(agent, {"n": [1]}, 7), dialogue, limits)
+        record, sampled = list(record), 0
+        while not ((move := conversation.advance(record, 0.01)) and move.score):
+            if move:
+                sampling()
+                text, sampled = str(move.kept_turns), sampled + 1
+                (tokens,) = tokenizer.encode([f"{text}</s>"])
+                turn = replace(move.opened, tokens=tokens, stop_reason="stop", completion=text)
+                record = [*record[: move.kept_turns], turn]
+        return move, record[: move.kept_turns], sampled
+
+    yield play
+    for agent in agents:
+        agent.close()
+
+
+def asking(*texts):
+    async def agent(episode):
+        messages = []
+        for text in texts:
+            messages.append(user(text))
+            messages.append(await episode.chat(messages))
+        return 1
+
+    return agent
+
+
+def after_a_turn(action):
+    async def agent(episode):
+        await episode.chat([user("a")])
+        result = action(episode)
+        return await result if asyncio.iscoroutine(result) else result
+
+    return agent
+
+
+@pytest.mark.parametrize(
+    ("action", "reward", "failure"),
+    [
+        (lambda episode: episode.sample_index + episode.row["n"][0], 8, None),
+        (lambda episode: True, 1, None),
+        (lambda episode: None, None, "returned None"),
+        (lambda episode: "1", None, "returned '1'"),
+        (lambda episode: float("nan"), None, "returned nan"),
+        (lambda episode: 1 / 0, None, "ZeroDivisionError"),
+        (lambda episode: sys.exit(3), None, "SystemExit: 3"),
+        (lambda episode: episode.base_url, None, "only with rollout.endpoint"),
+        (lambda episode: episode.chat("hello"), None, "messages must be a list"),
+        (lambda episode: episode.chat([user("x" * 200)]), None, "max_context_tokens=200"),
+    ],
+)
+def test_an_episode_ends_with_a_reward_or_a_reason(play, action, reward, failure):
+    move, record, _ = play(after_a_turn(action))
+    assert (move.score.reward, len(record)) == (reward, 1)
+    assert failure in move.score.failure if failure else move.score.correct
+
+
+def test_an_agent_that_never_asks_is_unscored(play):
+    assert "without a reply" in play(lambda episode: 1.0)[0].score.failure
+
+
+def test_an_agent_may_catch_a_limit_and_still_give_a_reward(play):
+    async def agent(episode):
+        try:
+            await asking(*"abcd")(episode)
+        except jaxrl.LimitReached:
+            return 0.5
+
+    move, record, _ = play(agent, max_turns=3)
+    assert (move.score.reward, move.hit_limit, len(record)) == (0.5, True, 3)
+
+
+def test_an_agent_that_tries_again_for_ever_is_ended(play):
+    async def agent(episode):
+        while True:
+            await asyncio.gather(episode.chat([user("x")]), return_exceptions=True)
+            await asyncio.sleep(0)
+
+    assert "keeps asking in vain" in play(agent, max_turns=1)[0].score.failure
+
+
+def spin(_):
+    while True:
+        pass
+
+
+@pytest.mark.parametrize(
+    "hang",
+    [
+        lambda _: asyncio.sleep(1e6),
+        lambda _: asyncio.to_thread(spin, None),
+        lambda _: [time.sleep(0.01) for _ in iter(int, 1)],
+        spin,
+    ],
+)
+def test_an_agent_that_hangs_is_unscored_and_leaves_no_thread(play, hang, monkeypatch):
+    monkeypatch.setattr(threads, "GRACE_SECONDS", 0.05)
+    before = set(threading.enumerate())
+    move, *_ = play(after_a_turn(hang), agent_timeout_seconds=0.2)
+    assert move.score.failure == "no reward in rollout.agent_timeout_seconds=0.2"
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
+        assert not thread.is_alive()
+
+
+def test_waiting_for_the_policy_costs_an_agent_no_time(play, monkeypatch):
+    real, skipped = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
+    move, *_ = play(asking(*"abc"), sampling=lambda: skipped.append(1000), agent_timeout_seconds=99)
+    assert move.score.reward == 1
+
+
+def test_a_stall_of_the_whole_process_costs_an_agent_no_time(play, monkeypatch):
+    real, skipped = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
+    move, *_ = play(after_a_turn(lambda _: skipped.append(1000) or 1), agent_timeout_seconds=99)
+    assert move.score.reward == 1
+
+
+def test_questions_asked_at_once_are_answered_in_their_order(play):
+    async def agent(episode):
+        replies = await asyncio.gather(*(episode.chat([user(text)]) for text in "abc"))
+        return int("".join(reply["content"] for reply in replies))
+
+    assert play(agent)[0].score.reward == 12
+
+
+@pytest.mark.parametrize(("texts", "reward"), [("a", 10), ("ab", 101), ("abc", 1012)])
+def test_questions_sent_again_after_a_timeout_are_sampled_once(play, texts, reward):
+    sampling, gave_up = threading.Event(), threading.Event()
+
+    async def agent(episode):
+        def ask():
+            return [asyncio.create_task(episode.chat([user(text)])) for text in texts]
+
+        first = ask()
+        await asyncio.to_thread(sampling.wait)
+        for task in first:
+            task.cancel()
+        await asyncio.wait(first)
+        gave_up.set()
+        return int("1" + "".join(reply["content"] for reply in await asyncio.gather(*ask())))
+
+    move, _, sampled = play(agent, sampling=lambda: (sampling.set(), gave_up.wait(60)))
+    assert (move.score.reward, sampled) == (reward, len(texts))
+
+
+def test_a_finished_episode_takes_no_question(play):
+    kept = []
+    play(after_a_turn(kept.append))
+    with pytest.raises(Ended):
+        asyncio.run(kept[0].chat([user("a")]))
+
+
+@pytest.mark.parametrize(
+    ("texts", "limits", "sampled"),
+    [
+        ("abc", {}, 0),
+        ("abcd", {}, 1),
+        ("axc", {}, 2),
+        ("a", {}, 0),
+        ("abc", {"max_new_tokens": 2}, 0),
+    ],
+)
+def test_a_replay_keeps_the_replies_for_as_long_as_the_agent_asks_the_same(
+    play, texts, limits, sampled
+):
+    _, record, _ = play(asking(*"abc"))
+    assert play(asking(*texts), record, **limits)[1:] == (play(asking(*texts))[1], sampled)

@@ -1,0 +1,91 @@
+"""A workdir in a bucket."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from google.api_core.exceptions import ServiceUnavailable
+
+import jaxrl
+from jaxrl.config.parse import parse
+from jaxrl.errors import InputError, RunError
+from jaxrl.storage import stores
+from jaxrl.storage.bucket import BucketPath
+from jaxrl.storage.stores import BucketStore
+from tests import helpers
+
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
+
+@pytest.fixture
+def claim(storage, monkeypatch):
+    monkeypatch.setattr(stores, "RENEW_SECONDS", 0.5)
+    made = []
+
+    def claim():
+        made.append(BucketStore(BucketPath.parse("gs://bucket/run")))
+        made[-1].claim()
+        return made[-1]
+
+    yield claim
+    for store in made:
+        store.close()
+
+
+def test_appends_continue_what_an_earlier_run_uploaded(claim, storage):
+    for lines in ([b"1\n", b"2\n"], [b"3\n"]):
+        store = claim()
+        for line in lines:
+            store.append("log", line)
+            store.sync()
+        store.append("log", b"-")
+        store.close()
+    assert {k: v[0] for k, v in storage.objects.items()} == {"run/log": b"1\n2\n-3\n-"}
+
+
+def test_a_live_claim_refuses_a_second_run_and_stays(claim, storage):
+    first = claim()
+    with pytest.raises(InputError, match="Another run is using the workdir gs://bucket/run"):
+        claim()
+    first.replace("summary", b"mine")
+    assert storage.objects["run/summary"][0] == b"mine"
+
+
+def test_a_stalled_run_loses_its_claim_and_writes_no_more(claim, storage, monkeypatch):
+    monkeypatch.setattr(BucketStore, "_renew", lambda _: None)
+    stalled = claim()
+    stalled.append("log", b"old")
+    successor = claim()
+    with pytest.raises(RunError, match="taken over"):
+        stalled.sync()
+    stalled.close()
+    successor.sync()
+    assert list(storage.objects) == ["run/.lock"]
+
+
+@pytest.mark.parametrize(
+    ("workdir", "settings", "message"),
+    [
+        ("gs://forbidden/run", {}, "Cannot use gs://forbidden/run as a workdir: 403"),
+        ("gs://missing/run", {}, "Cannot use gs://missing/run as a workdir: No such"),
+        ("gs://", {}, "names no bucket"),
+        ("s3://bucket/run", {}, "paths are local, or gs://"),
+        (Path("gs://bucket/run"), {}, "lacks a slash"),
+        ("gs://bucket/run", {"data__train": "gs://bucket/x*"}, "No data file matches gs://"),
+        ("gs://bucket/run", {"data__train": "gs://forbidden/x"}, "Cannot read gs://forbidden/x"),
+        ("gs://bucket/run", {"data__train": "gs://bucket/bad"}, "gs://bucket/bad:2: not a JSON"),
+        ("gs://bucket/run", {"model__path": "gs://bucket/x"}, "gs://bucket/x has no config.json"),
+    ],
+)
+def test_a_wrong_path_is_named_and_leaves_nothing(storage, workdir, settings, message):
+    storage.put("bad", b'{"prompt": "1"}\n{')
+    with pytest.raises(InputError, match=message):
+        jaxrl.train(parse({}, helpers.settings(**settings)), workdir)
+    assert list(storage.objects) == ["bad"]
+
+
+@pytest.mark.parametrize("error", [ServiceUnavailable("later"), ConnectionError("reset")])
+def test_an_outage_is_not_bad_input_at_which_launchers_would_give_up(storage, monkeypatch, error):
+    monkeypatch.setattr("google.cloud.storage.Bucket.list_blobs", mock.Mock(side_effect=error))
+    with pytest.raises(RunError, match="A request for gs://bucket/run failed"):
+        jaxrl.train(parse({}, helpers.settings()), "gs://bucket/run")
