@@ -6,7 +6,8 @@ LOCK ?= requirements.lock
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check $(if $(LOCK),--constraint $(LOCK)) --editable
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# Many tests wait for other processes, so three workers keep two cores busy.
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: quickstart test test-pod test-all test-gpu test-newest tpu-compiler lint reference docs lock
 

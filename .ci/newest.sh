@@ -33,3 +33,7 @@ grep -q '"train/updates": 1,' run/summary.json
 # The jax of the lock file cannot interpret the kernel for Hopper GPUs.
 cp "$checkout/tests/kernels/test_paged.py" .
 venv/bin/pytest -q test_paged.py -k hopper
+
+# The tracing of users' losses depends on how this jax holds a function's constants.
+cp "$checkout/tests/trainer/test_traced_loss.py" .
+venv/bin/pytest -q test_traced_loss.py

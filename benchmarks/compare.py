@@ -36,11 +36,15 @@ _ON_CPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
 class Scoped(NamedTuple):
+    """A flag's value, with the tools and workloads that it applies to."""
+
     scope: set[str]
     value: Any
 
 
 class Planned(NamedTuple):
+    """One run to make: a tool on a workload."""
+
     tool: str
     python: str
     workload: str

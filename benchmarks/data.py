@@ -85,8 +85,12 @@ def main() -> None:
         tokenizer = Tokenizer(Path(str(folder)), datetime.date.today())
         config = DataConfig(long_prompts="drop")
 
-        memory, cpu, wall = peak_mib(), time.process_time(), time.perf_counter()
-        prompts = PromptSet([str(path)], config, tokenizer, flags.max_prompt_tokens, True)
+        memory = peak_mib()
+        cpu = time.process_time()
+        wall = time.perf_counter()
+        prompts = PromptSet(
+            [str(path)], config, tokenizer, flags.max_prompt_tokens, needs_answers=True
+        )
         result = {
             "rows": flags.rows,
             "file_mib": round(path.stat().st_size / 2**20),
@@ -96,7 +100,8 @@ def main() -> None:
             "dropped": prompts.dropped,
             "longest": int(prompts.lengths.max()),
         }
-        drawn, wall = random.Random(0).choices(range(len(prompts)), k=_DRAWS), time.perf_counter()
+        drawn = random.Random(0).choices(range(len(prompts)), k=_DRAWS)
+        wall = time.perf_counter()
         errors = [abs(len(prompts[i].tokens) - int(prompts.lengths[i])) for i in drawn]
         result["draw_milliseconds"] = round((time.perf_counter() - wall) / _DRAWS * 1000, 2)
         result["mean_length_error"] = round(sum(errors) / _DRAWS, 2)

@@ -42,6 +42,8 @@ class Shape:
 
 
 class Group(NamedTuple):
+    """The token counts of one prompt and its samples."""
+
     prefix: int
     """The prompt less its last token, which is the input for a sample's first."""
     lengths: list[int]

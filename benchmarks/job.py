@@ -15,6 +15,8 @@ from benchmarks.workloads import Workload
 
 @dataclass(frozen=True)
 class Job:
+    """What a driver is asked to run."""
+
     workload: Workload
     model: str
     """A Hugging Face folder."""
@@ -55,6 +57,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Report:
+    """What a driver measured."""
+
     steps: list[Step]
     versions: dict[str, str]
     device: str = "cpu"

@@ -26,6 +26,8 @@ _POLL_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a driver's process went, with its report if it gave one."""
+
     started_at: float
     wall_seconds: float
     cpu_seconds: float

@@ -22,6 +22,8 @@ _TRIES = 6
 
 
 class Peaks(NamedTuple):
+    """A device's best arithmetic and memory bandwidth."""
+
     flops: float
     bytes_per_second: float
 

@@ -13,7 +13,7 @@ import jaxrl
 from benchmarks.drivers.jaxrl_grpo import read_lines
 from benchmarks.markdown import table
 from jaxrl.config.presets import PRESETS
-from jaxrl.run.verdicts import NothingPassed
+from jaxrl.run.checks import NothingPassed
 
 _QUICKSTART = str(Path(__file__).parents[1] / "configs/quickstart.py")
 _SEEDS = 0, 1, 2

@@ -13,6 +13,8 @@ from benchmarks.peaks import Peaks
 
 @dataclass(frozen=True)
 class Run:
+    """One line of a results file: a tool's outcome on a workload."""
+
     tool: str
     workload: str
     repeat: int
@@ -24,6 +26,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Machine:
+    """The line of a results file that describes the machine."""
+
     peaks: Peaks
     shape: Shape
     """Of the model, so that the file alone gives the floors."""
@@ -31,6 +35,8 @@ class Machine:
 
 @dataclass
 class Results:
+    """A results file, which grows by a line for each run."""
+
     path: Path
     runs: dict[tuple[str, str, int], Run] = field(default_factory=dict)
     """By tool, workload and repeat. A later line replaces an earlier one."""

@@ -25,6 +25,8 @@ _SIZES, _LONG_RUN = (32, 320, 2048), 200
 
 
 class Measured(NamedTuple):
+    """The metrics of one run, with the host's time."""
+
     steps: list[dict[str, Any]]
     host_seconds: list[float]
     """The CPU time of the loop's thread, at the end of each step."""

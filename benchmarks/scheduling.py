@@ -19,15 +19,13 @@ import numpy as np
 
 from benchmarks.markdown import table
 from jaxrl.config.parse import parse
-from jaxrl.plan.programs import RunPrograms
 from jaxrl.plan.topology import pod_devices
 from jaxrl.plan.workload import Workload as PlannedWork
-from jaxrl.run.layout import Layout
 from jaxrl.sampler.batches import DecodeBatch, lay_out
 from jaxrl.sampler.scheduler import Decoded, Schedule, Scheduler
 from jaxrl.sampler.sequence import Request, SamplingParams
 from jaxrl.sampler.sizes import SamplerSizes
-from jaxrl.types import SamplerCounts
+from jaxrl.types import TokenCounts
 
 T = TypeVar("T")
 
@@ -71,7 +69,7 @@ _CONTEXT_TOKENS = 32768
 class Counts:
     """What a workload came to. The sums over the cache have one term for each dispatch."""
 
-    sampler: SamplerCounts
+    sampler: TokenCounts
     new_prompt_tokens: int = 0
     held_while_waiting: int = 0
     live_while_waiting: int = 0
@@ -118,8 +116,7 @@ def planned_sizes(workload: Workload) -> tuple[SamplerSizes, int]:
     }
     work = PlannedWork(parse({}, settings))
     devices = pod_devices(f"h100-{workload.gpus}", 1)
-    layout = Layout(work.config, work.spec, work.vocabulary, devices)
-    sampler = RunPrograms(layout, work).sampler
+    sampler = work.engine(devices).sampler
     assert sampler is not None
     return sampler.sizes, sampler.replicas
 
@@ -219,9 +216,9 @@ class Simulation:
                 stopped[replica, index] = left <= row.steps
         tokens = self._generator.integers(_VOCABULARY, size=(*shape, self._sizes.dispatch_steps))
         floats = np.zeros(tokens.shape, np.float32)
-        return Decoded(tokens, counts, stopped, {"logprobs": floats, "entropies": floats})
+        return Decoded(tokens, counts, stopped, {"sampled_logprobs": floats, "entropies": floats})
 
-    def _count(self, schedules: list[Schedule], before: SamplerCounts) -> None:
+    def _count(self, schedules: list[Schedule], before: TokenCounts) -> None:
         counts = self._counts
         live = counts.sampler.live_tokens - before.live_tokens
         if self._scheduler.has_waiting:

@@ -11,6 +11,8 @@ LEARNING_RATE = 1e-6
 
 @dataclass(frozen=True)
 class Workload:
+    """The sizes and settings of one benchmark task."""
+
     prompts_per_step: int
     max_new_tokens: int
     samples_per_prompt: int = 8

@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 class SharedInputError(InputError):
-    """Every process raises this one at the same point, so they can end together."""
+    """An input error that every process raises at the same point, so they can end together."""
 
 
 class RunError(RuntimeError):
@@ -17,7 +17,7 @@ class RunError(RuntimeError):
 
 
 class SharedRunError(RunError):
-    """Every process raises this one at the same point, so the run can save first."""
+    """A run error that every process raises at the same point, so the run can save first."""
 
 
 class LimitReached(Exception):

@@ -1,10 +1,13 @@
-"""The records that travel through a step. Values stay with their sample's index."""
+"""The records that travel through a step. This module does not import JAX.
+
+A `Draw` is a prompt taken from the data. Each of its samples is a `Trajectory` in its `Group`.
+"""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -40,7 +43,7 @@ class Turn:
     prompt_tokens: list[int]
     tokens: list[int]
     stop_reason: StopReason | None = "stop"
-    """None while an episode waits for it."""
+    """None while the turn is still being sampled."""
     observation: str = ""
     """In an episode, the prompt's text from where it leaves the earlier turns."""
     completion: str = ""
@@ -50,13 +53,15 @@ class Turn:
         return self.prompt_tokens + self.tokens
 
     def continues(self, before: Turn) -> bool:
+        """Whether this turn's prompt begins with all that the turn `before` read and wrote."""
         read = before.sequence
         return self.prompt_tokens[: len(read)] == read
 
 
 def shared_length(a: list[int], b: list[int]) -> int:
-    """Of the longest start that both have."""
-    if a[: (length := min(len(a), len(b)))] == b[:length]:
+    """The length of the longest prefix that two lists of tokens share."""
+    length = min(len(a), len(b))
+    if a[:length] == b[:length]:
         return length
     return next(at for at in range(length) if a[at] != b[at])
 
@@ -70,12 +75,12 @@ class Prompt:
     row: dict[str, Any]
     tokens: list[int]
     turns: tuple[Turn, ...] = ()
-    """What supervised training imitates. The first follows `tokens`."""
+    """The turns that supervised training imitates. The first one's prompt is `tokens`."""
 
 
 @dataclass(frozen=True)
 class Draw:
-    """One prompt taken from the stream. `index` counts draws across epochs."""
+    """One prompt taken from the data. `index` counts draws across epochs."""
 
     index: int
     epoch: int
@@ -103,49 +108,55 @@ NOT_YET_SCORED = Score(None)
 
 
 def as_reward(value: Any) -> float:
-    """What a user's function returned; NaN if that is no number."""
+    """The number that a user's function returned, or NaN if it returned something else."""
     try:
         return math.nan if value is None or isinstance(value, str | bytes) else float(value)
     except Exception:  # a conversion is the user's own code too
         return math.nan
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trajectory:
-    """Everything that is known of one sample. The arrays have one entry per token."""
+    """All that is known of one sample: a single response, or the turns of a conversation."""
 
     sample_index: int
     tokens: ndarray
-    logprobs: ndarray
-    entropies: ndarray
-    policy_versions: ndarray
+    """The policy's own tokens. In a conversation, those of all its turns."""
+    fields: Mapping[str, ndarray]
+    """Named arrays with an entry for each token.
+
+    The sampler gives `sampled_logprobs`, `entropies` and `policy_versions`.
+    """
     stop_reason: StopReason | None
-    """None while it is half sampled."""
+    """None while it is half sampled, or while its agent is still running."""
     completion: str = ""
     score: Score = NOT_YET_SCORED
     advantage: float | None = None
     """Set for the samples that are trained on, and only for them."""
     turns: tuple[Turn, ...] = ()
-    """If it is a conversation; `tokens` then holds those of all turns."""
     is_episode: bool = False
-    """An agent's conversation. It has a stop reason once the agent has ended."""
+    """Whether the turns are an agent's, and not a row's."""
 
     @property
-    def longest_reply(self) -> int:
+    def longest_turn(self) -> int:
         return max((len(turn.tokens) for turn in self.turns), default=len(self.tokens))
 
-    @property
-    def arrays(self) -> tuple[ndarray, ndarray, ndarray, ndarray]:
-        return self.tokens, self.logprobs, self.entropies, self.policy_versions
+    def extended(self, tokens: ndarray, fields: Mapping[str, ndarray]) -> Trajectory:
+        """A copy with these tokens and their fields appended."""
+        from numpy import concatenate  # Reward processes import this module, and need no NumPy.
 
-    def with_arrays(self, arrays: Iterable[ndarray]) -> Trajectory:
-        tokens, logprobs, entropies, versions = arrays
-        return replace(
-            self, tokens=tokens, logprobs=logprobs, entropies=entropies, policy_versions=versions
-        )
+        if len(self.tokens):
+            tokens = concatenate([self.tokens, tokens])
+            fields = {name: concatenate([self.fields[name], fields[name]]) for name in fields}
+        return replace(self, tokens=tokens, fields=fields)
+
+    def truncated(self, length: int) -> Trajectory:
+        """A copy with only the first `length` tokens and their fields."""
+        fields = {name: values[:length] for name, values in self.fields.items()}
+        return replace(self, tokens=self.tokens[:length], fields=fields)
 
     def as_sample(self, prompt: Prompt) -> Sample:
-        """It shares the prompt's row."""
+        """The finished trajectory as a user's function sees it. The row is not copied."""
         assert self.stop_reason is not None
         return Sample(
             prompt=prompt.content,
@@ -160,59 +171,90 @@ class Trajectory:
 
 @dataclass(frozen=True)
 class Group:
-    """The samples of one draw, in index order; none before its first round."""
+    """A draw and its samples, in index order. It has none before its first round."""
 
     draw: Draw
-    trajectories: tuple[Trajectory, ...]
+    trajectories: tuple[Trajectory, ...] = ()
+
+    @property
+    def scored(self) -> list[Trajectory]:
+        """The samples that have a reward."""
+        return [sample for sample in self.trajectories if sample.score.reward is not None]
 
     @property
     def rewards(self) -> list[float]:
         """The rewards of the scored samples."""
-        return [r.score.reward for r in self.trajectories if r.score.reward is not None]
+        rewards = (trajectory.score.reward for trajectory in self.trajectories)
+        return [reward for reward in rewards if reward is not None]
 
     @property
     def scored_samples(self) -> list[Sample]:
-        """For a user's function, beside `rewards`."""
+        """The scored samples as a user's function sees them, with a copy of the row."""
         prompt = copy.deepcopy(self.draw.prompt)
-        return [r.as_sample(prompt) for r in self.trajectories if r.score.reward is not None]
+        return [trajectory.as_sample(prompt) for trajectory in self.scored]
 
     @property
     def finished(self) -> bool:
-        return bool(self.trajectories) and all(r.stop_reason for r in self.trajectories)
+        return bool(self.trajectories) and all(sample.stop_reason for sample in self.trajectories)
+
+
+def all_trajectories(groups: Iterable[Group]) -> list[Trajectory]:
+    return [trajectory for group in groups for trajectory in group.trajectories]
+
+
+def failures(groups: Iterable[Group]) -> list[str]:
+    """Why each unscored sample is so. Tracebacks come first, as they say the most."""
+    causes = [sample.score.failure for sample in all_trajectories(groups) if sample.score.failure]
+    return sorted(causes, key=lambda cause: "Traceback" not in cause)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ledger:
+    """The counts of where every drawn group went, since the run began. They must add up."""
+
+    drawn: int = 0
+    trained: int = 0
+    filtered: int = 0
+    failed: int = 0
+    pending: int = 0
+
+    def __post_init__(self) -> None:
+        if self.drawn != self.trained + self.filtered + self.failed + self.pending:
+            raise RuntimeError(f"Groups went missing: {self}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectorState:
+    """All that the collector keeps from one step to the next."""
+
+    source_state: Mapping[str, Any]
+    """The state of the prompt source's Grain iterator."""
+    ledger: Ledger = field(default_factory=Ledger)
+    ready: tuple[Group, ...] = ()
+    """The groups that are finished and kept, by the round that finished them and then by draw."""
+    running: tuple[Group, ...] = ()
+    """The unfinished groups, in the order of their draws."""
 
 
 @dataclass
-class SamplerCounts:
-    """What the sampler did with one version of the weights, over all its replicas."""
+class TokenCounts:
+    """The work of a rollout with one version of the parameters, over all the sampler's replicas."""
 
     decoded_tokens: int = 0
     decode_steps: int = 0
-    """Those that ran one after another."""
+    """The decode steps that ran one after another."""
     prefill_tokens: int = 0
     """The positions that `extend` computed."""
     recomputed_tokens: int = 0
-    """Those of them that had been computed before."""
+    """The prefill tokens that had been computed before."""
     preempted_tokens: int = 0
-    """Those of them that a preemption had cost."""
+    """The recomputed tokens that a preemption had cost."""
     evicted_tokens: int = 0
-    """Those of them that had left the pool while their sequence paused or waited for its turn."""
+    """The recomputed tokens that had left the pool while their sequence waited."""
     preemptions: int = 0
     held_tokens: int = 0
     """The room in the pages that sequences hold, summed over the dispatches."""
     live_tokens: int = 0
     """The distinct tokens in those pages, summed likewise."""
-
-
-@dataclass
-class Work:
-    """What a collection did, for the `perf/` metrics."""
-
-    new_tokens: int = 0
-    """Sampled, or for supervised training read."""
-    sampler: SamplerCounts = field(default_factory=SamplerCounts)
-
-
-def failures(groups: Iterable[Group]) -> list[str]:
-    """Why each unscored sample is so. Tracebacks come first, as they say the most."""
-    causes = [r.score.failure for group in groups for r in group.trajectories if r.score.failure]
-    return sorted(causes, key=lambda cause: "Traceback" not in cause)
+    given_tokens: int = 0
+    """The response tokens that came from the data, and so were not sampled."""

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.metadata
 import os
 import pkgutil
@@ -19,18 +20,21 @@ os.environ |= {
 if os.environ["JAX_PLATFORMS"] == "cpu":
     sys.path.insert(0, f"{sys.prefix}/gpu-compiler")  # where `make gpu-compiler` installs it
 
+# Importing and tracing make many objects that last, and by default Python looks at them too often.
+gc.set_threshold(50_000, 20, 20)
+
 import jax
 import pytest
 
 from jaxrl.models.network import Network
 from jaxrl.plan.topology import has_gpu_compiler
-from tests import gcs_stand_in, helpers
+from tests import fakes, fork_server, gcs_stand_in, helpers
 
 # The classes that hold jitted programs, each by the name under which a run looks it up.
 PROGRAM_CONSTRUCTORS = (
-    "jaxrl.run.layout.ModelRunner",
-    "jaxrl.run.layout.Gradients",
-    "jaxrl.run.run.Optimizer",
+    "jaxrl.sampler.build.ModelRunner",
+    "jaxrl.trainer.trainer.TrainerPrograms",
+    "jaxrl.trainer.trainer.Optimizer",
 )
 # For each constructor. Compiled programs take memory maps, of which a process has a limited number.
 KEPT_PROGRAMS = 32
@@ -38,7 +42,18 @@ KEPT_PROGRAMS = 32
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that no worker idles at the end."""
-    longest = {"test_interruption.py", "test_examples.py", "test_hosts.py", "test_layouts.py"}
+    longest = {
+        "test_against_transformers.py",
+        "test_episodes.py",
+        "test_examples.py",
+        "test_gpu_check.py",
+        "test_hosts.py",
+        "test_interruption.py",
+        "test_layouts.py",
+        "test_sampler.py",
+        "test_stored_runs.py",
+        "test_tpu.py",
+    }
     items.sort(key=lambda item: item.path.name not in longest)
 
 
@@ -109,6 +124,19 @@ def train(tmp_path):
 
 
 @pytest.fixture
+def fake_train(tmp_path):
+    """Like `train`, with a fake sampler and trainer; see `fakes.train`."""
+    return lambda name="run", **options: fakes.train(tmp_path / name, **options)
+
+
+@pytest.fixture(scope="module")
+def inline_rewards():
+    """The runs of this process start no reward process."""
+    with fakes.inline_rewards():
+        yield
+
+
+@pytest.fixture
 def gpu_compiler(monkeypatch):
     """For a test that compiles for H100s, as a user with no memory setting would."""
     if not has_gpu_compiler():
@@ -135,6 +163,28 @@ def hosts():
     yield hosts
     for process in started:
         process.kill()
+
+
+@pytest.fixture(scope="session")
+def fork(tmp_path_factory, _compile_each_program_once):
+    """Like `helpers.start`, but the process has done its imports already."""
+    folder = tmp_path_factory.mktemp("forked")
+    with contextlib.closing(fork_server.ForkServer(folder, helpers.cache_variables())) as server:
+        yield server.start
+
+
+@pytest.fixture(scope="session")
+def fork_hosts(fork):
+    """Like `hosts`, but the processes have done their imports already."""
+
+    def fork_hosts(count, *arguments, own=lambda _: (), **options):
+        joining = f"--coordinator_address={helpers.free_address()}", f"--num_processes={count}"
+        return [
+            fork(*arguments, *joining, f"--process_id={index}", *own(index), **options)
+            for index in range(count)
+        ]
+
+    return fork_hosts
 
 
 @pytest.fixture(scope="session")

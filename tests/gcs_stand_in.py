@@ -1,9 +1,8 @@
 """A stand-in for Google Cloud Storage on loopback: enough of its JSON API for the three clients
-that a run uses (google-cloud-storage, and under Orbax, gcsfs and TensorStore)."""
+that a run uses (gcsfs, TensorStore under Orbax, and google-cloud-storage for the lease)."""
 
 import base64
 import email
-import fnmatch
 import hashlib
 import itertools
 import json
@@ -24,6 +23,8 @@ class Storage(ThreadingHTTPServer):
         """Name to (content, generation)."""
         self.sent = {}
         """Name to the bytes of it that were downloaded."""
+        self.outage = None
+        """The status with which every request fails; 0 drops the connection instead."""
         self.unknown_requests, self.uploads = [], {}
         self.lock, self._generations = threading.Lock(), itertools.count(1)
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -90,6 +91,9 @@ class _Handler(BaseHTTPRequestHandler):
         size = int(self.headers.get("Content-Length", 0))
         if len(body := self.rfile.read(size)) < size:
             return
+        if self.server.outage == 0:
+            self.close_connection = True
+            return
         with self.server.lock:
             status, content, headers = self._answer(self.command, self.path, body)
         if isinstance(content, dict):
@@ -103,6 +107,8 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_PUT = do_DELETE = do_GET
 
     def _answer(self, method, target, body):
+        if self.server.outage:
+            return _error(self.server.outage)
         url, objects = urlsplit(target), self.server.objects
         query = dict(parse_qsl(url.query))
         if url.path == "/batch/storage/v1":
@@ -160,8 +166,7 @@ class _Handler(BaseHTTPRequestHandler):
         prefix, items, folders = query.get("prefix", ""), [], set()
         for name in sorted(self.server.objects):
             within = query.get("startOffset", "") <= name < query.get("endOffset", "\U0010ffff")
-            matches = fnmatch.fnmatchcase(name, query.get("matchGlob", "*"))
-            if within and matches and name.startswith(prefix):
+            if within and name.startswith(prefix):
                 head, slash, _ = name.removeprefix(prefix).partition("/")
                 if slash and query.get("delimiter"):
                     folders.add(f"{prefix}{head}/")

@@ -19,9 +19,12 @@ import orbax.checkpoint as ocp
 
 import jaxrl
 from jaxrl.config.parse import parse
-from jaxrl.config.presets import resolve
+from jaxrl.config.resolve import resolve
+from jaxrl.distributed.hosts import HostGroup
 from jaxrl.distributed.mesh import training_mesh
-from jaxrl.run.setup import Setup
+from jaxrl.models.loading import open_model
+from jaxrl.run import build
+from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sequence import Request
 from jaxrl.types import Draw, Group, Prompt, Score, Trajectory
 
@@ -72,13 +75,19 @@ def only_devices(count):
     def smaller(config, devices):
         return training_mesh(config, devices[:count])
 
-    with mock.patch("jaxrl.run.layout.training_mesh", smaller):
+    with mock.patch("jaxrl.models.model.training_mesh", smaller):
         yield
 
 
-def setup(devices=1, **changes):
+def config(**changes):
+    """The tiny run's resolved config."""
+    return resolve(parse({}, settings(**changes)))
+
+
+def model(config, devices=1):
+    """The model of a config, as a run opens it."""
     with only_devices(devices):
-        return Setup(parse({}, settings(**changes)), TODAY)
+        return open_model(config.model, config.mesh, HostGroup(), seed=config.run.seed, date=TODAY)
 
 
 def train(workdir, devices=1, **changes):
@@ -87,19 +96,22 @@ def train(workdir, devices=1, **changes):
     return Folder(workdir)
 
 
-def sample(setup, prompts, group_size, weights=None, sampler=None):
-    """The responses of a group for each prompt, in index order, by the `rollout` settings."""
-    sampler = sampler or setup.sampler(
-        setup.demand(len(prompts), group_size, max(map(len, prompts)))
-    )
+def sampler(config, model, prompts, group_size):
+    """A sampler that is sized for a group for each prompt."""
+    demand = build.sampler_demand(config, model, len(prompts), group_size, max(map(len, prompts)))
+    return build.build_sampler(config, model, demand)
+
+
+def sample(config, sampler, params, prompts, group_size):
+    """The outputs of a group for each prompt, in index order, by the `rollout` settings."""
     requests = [
-        Request(sample_index=index, prompt=prompt, params=setup.rollout_params, group=group)
+        Request(sample_index=index, prompt=prompt, params=rollout_params(config), group=group)
         for group, prompt in enumerate(prompts)
         for index in range(group * group_size, (group + 1) * group_size)
     ]
-    sampler.set_params(weights or setup.starting_weights(), 0)
-    responses = [output.as_response() for new in sampler.generate(requests) for output in new]
-    return sorted(responses, key=lambda response: response.sample_index)
+    sampler.set_params(params)
+    outputs = [output for new in sampler.generate(requests) for output in new]
+    return sorted(outputs, key=lambda output: output.sample_index)
 
 
 def flags(**changes):
@@ -236,16 +248,25 @@ def assert_same_to_rounding(a, b, added_metrics=()):
             np.testing.assert_allclose(x[name], y[name], rtol=1e-4, atol=1e-5, err_msg=name)
 
 
-def response(index=0, tokens=(3,), reward=None, advantage=None, entropy=0.0):
+def trajectory(index=0, tokens=(3,), reward=None, advantage=None, entropy=0.0):
     zeros = np.zeros(len(tokens), np.float32)
-    score = Score(reward, () if reward is None else (reward,))
+    versions = np.zeros(len(tokens), np.int32)
     return Trajectory(
-        index, np.array(tokens), zeros, zeros + entropy, zeros, "stop", "", score, advantage
+        sample_index=index,
+        tokens=np.array(tokens, np.int32),
+        fields={
+            "sampled_logprobs": zeros,
+            "entropies": zeros + entropy,
+            "policy_versions": versions,
+        },
+        stop_reason="stop",
+        score=Score(reward, () if reward is None else (reward,)),
+        advantage=advantage,
     )
 
 
-def group(responses, prompt=(1, 3), index=0):
-    return Group(Draw(index, 0, index, Prompt("", None, {}, list(prompt))), tuple(responses))
+def group(trajectories, prompt=(1, 3), index=0):
+    return Group(Draw(index, 0, index, Prompt("", None, {}, list(prompt))), tuple(trajectories))
 
 
 @jax.default_matmul_precision("highest")

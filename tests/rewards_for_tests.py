@@ -34,6 +34,12 @@ def unless_bad_row(sample):
     return None if sample.row.get("bad") else varied(sample)
 
 
+def from_the_row(sample):
+    """The row's `rewards` has one for each member of a group."""
+    rewards = sample.row["rewards"]
+    return rewards[sample.sample_index % len(rewards)]
+
+
 def always_raises(sample):
     return {}["the missing key"]
 

@@ -1,17 +1,25 @@
-"""The shipped configs learn, from the checkout and once installed."""
+"""The shipped configs and scripts learn, from the checkout and once installed."""
 
+import ast
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import jaxrl
 from jaxrl.examples import build, rewards
 from jaxrl.storage.paths import locate
 from jaxrl.types import Sample
-from tests.helpers import ROOT, Folder, assert_identical, finish, read_lines, start
+from tests.helpers import ROOT, Folder, assert_identical, finish, only_devices, read_lines, start
+from tests.trainer import support
 
 OUR_LINES = r"(checking|using|loading|compiling|evaluation at|step \d+/|finished at) ?[ -~]*"
 
@@ -39,6 +47,102 @@ def test_the_quickstart_learns_and_prints_only_plain_lines_of_its_own(quickstart
     assert last >= 0.9
     assert not out
     assert [line for line in err.splitlines() if not re.fullmatch(OUR_LINES, line)] == []
+
+
+def script(name):
+    return runpy.run_path(str(ROOT / "examples" / name))
+
+
+def last_line_of(name):
+    """Run a script as a user does."""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    command = [sys.executable, ROOT / "examples" / name]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=3600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()[-1]
+
+
+def test_the_minimal_script_has_at_most_60_lines():
+    assert len((ROOT / "examples" / "minimal_grpo.py").read_text().splitlines()) <= 60
+
+
+@pytest.mark.parametrize("name", ["minimal_grpo.py", "soft_gate.py"])
+def test_a_script_uses_only_public_names(name):
+    used = set()
+    for node in ast.walk(ast.parse((ROOT / "examples" / name).read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom) and "jaxrl" in ast.unparse(node):
+            assert ast.unparse(node) == "import jaxrl"
+        if isinstance(node, ast.Attribute):
+            assert not node.attr.startswith("_")
+            if ast.unparse(node.value) == "jaxrl":
+                used.add(node.attr)
+    assert "Trainer" in used
+    assert used <= set(jaxrl.__all__)
+
+
+@pytest.mark.usefixtures("shared_programs")
+def test_the_minimal_scripts_first_updates_are_those_of_the_built_in_loop(tmp_path):
+    changes = {"data.shuffle": False, "data.eval": (), "run.max_steps": 3}
+    config = jaxrl.load_config(ROOT / "configs" / "quickstart.py", changes)
+    with only_devices(1):
+        jaxrl.train(config, tmp_path)
+        trainer = script("minimal_grpo.py")["train"](steps=3)
+    run = Folder(tmp_path)
+    assert trainer.version == run.metrics[-1]["train/updates"] == 3
+    # Adam's first moment is a weighted sum of the three gradients, and so shows their scale.
+    support.assert_same_gradient(trainer.load().optimizer_state.mu, run.arrays("optimizer")["mu"])
+    # Adam magnifies the rounding of an entry near zero, so compare each parameter's whole change.
+    start = trainer.model.starting_params()
+    for name, expected in run.arrays().items():
+        error = np.linalg.norm(trainer.params[name] - expected)
+        assert error < 1e-3 * np.linalg.norm(expected - start[name]), name
+
+
+@pytest.mark.slow
+def test_the_minimal_script_learns():
+    correct = re.fullmatch(r"step 300: (\d+)% .*", last_line_of("minimal_grpo.py"))
+    assert int(correct[1]) >= 80
+
+
+def test_the_soft_gate_has_a_slope_of_one_at_a_ratio_of_one_and_fades_on_both_sides():
+    soft_gate_loss = script("soft_gate.py")["soft_gate_loss"]
+    ratios = np.array([0.01, 0.5, 1, 1.5, 2, 5], np.float32)
+    fields = {"old_logprobs": -3.0, "advantage": 2.0, "weight": 0.5}
+
+    def total(ratios):
+        outputs = SimpleNamespace(logprobs=jnp.log(ratios) - 3, entropy=1.5)
+        losses, metrics = soft_gate_loss(outputs, fields)
+        return losses.sum(), (losses, metrics)
+
+    gradient, (losses, metrics) = jax.grad(total, has_aux=True)(ratios)
+    half_tanh = np.tanh(2 * (ratios - 1)) / 2
+    np.testing.assert_allclose(losses, -(0.5 + half_tanh) - 0.075, atol=1e-6)
+    np.testing.assert_allclose(-gradient, np.cosh(2 * (ratios - 1)) ** -2, atol=1e-5)
+    np.testing.assert_allclose(metrics["ratio_max"], ratios, rtol=1e-5)
+
+
+@pytest.mark.usefixtures("shared_programs")
+def test_the_soft_gate_script_trains_on_a_batch_once_on_policy_and_once_off(monkeypatch):
+    results = []
+    forward_backward = jaxrl.Trainer.forward_backward
+
+    def watched(*arguments):
+        results.append(forward_backward(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(jaxrl.Trainer, "forward_backward", watched)
+    with only_devices(1):
+        script("soft_gate.py")["train"](steps=1)
+    first, second = results
+    assert first["ratio_max"] == pytest.approx(1, abs=1e-4)
+    assert second["ratio_max"] > 1.01
+    assert second["loss"] < first["loss"]
+
+
+@pytest.mark.slow
+def test_the_soft_gate_script_learns():
+    reward = re.fullmatch(r"step 200: reward ([\d.]+), .*", last_line_of("soft_gate.py"))
+    assert float(reward[1]) >= 0.8
 
 
 @pytest.mark.slow

@@ -21,6 +21,8 @@ def as_chat(prompt: str) -> list[dict[str, str]]:
 
 
 class Observer(transformers.TrainerCallback):
+    """Times TRL's steps, and notes whether each moved the weights."""
+
     def __init__(self, model: Any) -> None:
         self.stopwatch = Stopwatch()
         self._weight = model.model.layers[0].mlp.down_proj.weight

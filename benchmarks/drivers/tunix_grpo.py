@@ -76,6 +76,8 @@ def make_config(job: Job, mesh: jax.sharding.Mesh, prompt_width: int) -> Any:
 
 
 class TimedEngine(tunix.RLEngine):
+    """Tunix's engine, with its sampling and its updates timed."""
+
     stopwatch: Stopwatch
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,13 +1,15 @@
-"""What an agent is given."""
+"""`Episode`, the object through which an agent reads its row and talks to the policy."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxrl.agents.requests import Ask, make_request
+from jaxrl.agents.requests import Submit, make_request
 
 
 class Address(NamedTuple):
+    """Where an OpenAI client reaches the policy."""
+
     base_url: str
     api_key: str
 
@@ -18,12 +20,15 @@ class Episode:
     row: dict[str, Any]
     """This episode's own copy of the input row."""
     sample_index: int
-    """Its number in training, or in its evaluation set. The same again after a resume."""
+    """The episode's number in training, or in its evaluation set. A resume keeps it."""
 
     def __init__(
-        self, row: dict[str, Any], sample_index: int, ask: Ask, address: Address | None
+        self, row: dict[str, Any], sample_index: int, submit: Submit, address: Address | None
     ) -> None:
-        self.row, self.sample_index, self._ask, self._address = row, sample_index, ask, address
+        self.row = row
+        self.sample_index = sample_index
+        self._submit = submit
+        self._address = address
 
     async def chat(
         self, messages: Sequence[Any], tools: Sequence[Any] | None = None
@@ -35,19 +40,22 @@ class Episode:
         """
         if isinstance(tools, list | tuple):
             tools = [tool_schema(tool) if callable(tool) else tool for tool in tools]
-        self._ask(question := make_request(messages, tools))
-        return (await asyncio.wrap_future(question.reply)).message
+        request = make_request(messages, tools)
+        self._submit(request)
+        response = await asyncio.wrap_future(request.response)
+        return response.message
 
     @property
     def base_url(self) -> str:
         """This episode's OpenAI-compatible URL."""
-        return self._reachable().base_url
+        return self._require_address().base_url
 
     @property
     def api_key(self) -> str:
-        return self._reachable().api_key
+        """The API key for `base_url`."""
+        return self._require_address().api_key
 
-    def _reachable(self) -> Address:
+    def _require_address(self) -> Address:
         if self._address is None:
             raise AttributeError("An episode has a URL and a key only with rollout.endpoint=True.")
         return self._address

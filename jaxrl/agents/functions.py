@@ -16,22 +16,24 @@ from jaxrl.errors import InputError
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """A title only repeats a parameter's name, and costs tokens."""
+    """A schema generator that leaves out titles, which repeat the names and cost tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 class Tool:
+    """A Python function that the policy may call, with its `name` and its JSON `schema`."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         named = function.func if isinstance(function, functools.partial) else function
         if not (inspect.isfunction(inspect.unwrap(named)) or inspect.ismethod(named)):
             raise InputError(f"A tool must be a Python function or method, not {function!r:.100}.")
         self.name = named.__name__
-        # What a partial fixes is not the model's to see or to change.
+        # The model may neither see nor change the keywords that a partial fixes.
         fixed = function.keywords if isinstance(function, functools.partial) else {}
         try:
-            self._adapter = TypeAdapter[Any](_for_the_model(function, fixed))
+            self._adapter = TypeAdapter[Any](_make_binder(function, fixed))
             parameters = self._adapter.json_schema(schema_generator=_WithoutTitles)
         except (PydanticUserError, NameError) as error:
             raise InputError(f"The tool {self.name} has no JSON schema: {error}") from error
@@ -46,16 +48,19 @@ class Tool:
         self.schema = {"type": "function", "function": described | {"parameters": parameters}}
 
     async def call(self, arguments: dict[str, Any], seconds: float) -> str:
-        """The result as text for the model, who also hears of whatever went wrong."""
+        """Call the function, and return its result or its error as text for the model."""
         try:
             bound = self._adapter.validate_python(ArgsKwargs((), arguments))
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            faults = [
+                f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()
+            ]
             return f"Error: wrong arguments for {self.name}. {'; '.join(faults)}"
         try:
             async with asyncio.timeout(seconds) as limit:
                 result = await _in_thread(bound)
-                result = await result if inspect.isawaitable(result) else result
+                if inspect.isawaitable(result):
+                    result = await result
                 return result if isinstance(result, str) else await _in_thread(_as_json, result)
         except asyncio.CancelledError:
             raise
@@ -79,8 +84,12 @@ def _as_json(result: Any) -> str:
     return json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
 
 
-def _for_the_model(function: Callable[..., Any], fixed: dict[str, Any]) -> Any:
-    """Takes the function's open parameters, and returns the call without making it."""
+def _make_binder(function: Callable[..., Any], fixed: dict[str, Any]) -> Any:
+    """A stand-in for `function` that returns the call, ready to be made, instead of making it.
+
+    Its signature lacks the `fixed` parameters. pydantic builds the schema from that signature, and
+    checks the model's arguments against it.
+    """
 
     def bind(*positional: Any, **arguments: Any) -> Callable[[], Any]:
         return functools.partial(function, *positional, **arguments | fixed)
@@ -88,5 +97,9 @@ def _for_the_model(function: Callable[..., Any], fixed: dict[str, Any]) -> Any:
     given = inspect.signature(function, eval_str=True).parameters.values()
     parameters = [parameter for parameter in given if parameter.name not in fixed]
     bind.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    bind.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    bind.__annotations__ = {
+        parameter.name: parameter.annotation
+        for parameter in parameters
+        if parameter.annotation is not parameter.empty
+    }
     return bind

@@ -13,6 +13,7 @@ from jaxrl.types import Turn
 
 
 def require_template(tokenizer: Tokenizer) -> None:
+    """Raise an InputError if the model has no chat template."""
     if not tokenizer.has_template:
         raise InputError(
             "model.path has no chat template, which agents and `jaxrl serve` need; "
@@ -22,7 +23,7 @@ def require_template(tokenizer: Tokenizer) -> None:
 
 @dataclass
 class ChatFormat:
-    """What all dialogues with one model have in common."""
+    """A model's chat template, with its arguments and context limit. All episodes share one."""
 
     tokenizer: Tokenizer
     arguments: Mapping[str, Any]
@@ -33,13 +34,15 @@ class ChatFormat:
     def __post_init__(self) -> None:
         require_template(self.tokenizer)
 
-    def render(self, question: ChatRequest) -> str:
+    def render(self, request: ChatRequest) -> str:
+        """The prompt's text. It warns, once, if the template ignores the request's tools."""
+
         def with_tools(tools: Any) -> str:
-            return self.tokenizer.render(question.messages, {**self.arguments, "tools": tools})
+            return self.tokenizer.render(request.messages, {**self.arguments, "tools": tools})
 
         try:
-            text = with_tools(question.tools or self.arguments.get("tools"))
-            if question.tools and not self._tools_checked:
+            text = with_tools(request.tools or self.arguments.get("tools"))
+            if request.tools and not self._tools_checked:
                 self._tools_checked = True
                 if text == with_tools(None):
                     self.warn(
@@ -54,41 +57,42 @@ class ChatFormat:
 
 
 class TokenHistory:
-    """Remembers the policy's replies, so that their text is never encoded anew."""
+    """The tokens of one conversation's turns, as the policy read and sampled them.
+
+    Encoding a response's text again may give other tokens than were sampled. So where a prompt's
+    text starts with an earlier turn's, it keeps that turn's tokens, and only the rest is encoded.
+    """
 
     def __init__(self, chat: ChatFormat) -> None:
-        self._chat, self._tokenizer, self._text = chat, chat.tokenizer, ""
-        self._past: list[tuple[str, Turn]] = []
+        self._chat = chat
+        self._tokenizer = chat.tokenizer
+        self._prompt_text = ""
+        """The prompt of the turn that was opened last."""
+        self._closed_turns: list[tuple[str, Turn]] = []
+        """Each finished turn, after the text of its prompt and response."""
 
-    def open_turn(self, question: ChatRequest) -> Turn:
-        """What the policy is to read."""
-        self._text = text = self._chat.render(question)
-        for known, earlier in reversed(self._past):
-            if text.startswith(known) and (new := text[len(known) :]):
-                seam = self._tokenizer.decode(earlier.tokens[-1:])
-                tokens = earlier.sequence + self._tokenizer.encode_after(seam, new)
-                break
-        else:
-            new, (tokens,) = text, self._tokenizer.encode([text])
+    def open_turn(self, request: ChatRequest) -> Turn:
+        """A new turn, with the tokens that the policy is to read and none sampled yet."""
+        self._prompt_text = self._chat.render(request)
+        tokens, new_text = self._encode(self._prompt_text)
         if not tokens:
             raise InputError("the chat template makes no token of the messages")
-        if len(tokens) >= (limit := self._chat.context_tokens):
+        limit = self._chat.context_tokens
+        if len(tokens) >= limit:
             raise LimitReached(
                 f"The messages have {len(tokens)} tokens, which leaves no room for a reply in "
                 f"rollout.max_context_tokens={limit}."
             )
-        return Turn(tokens, [], None, observation=new)
+        return Turn(prompt_tokens=tokens, tokens=[], stop_reason=None, observation=new_text)
 
-    def close_turn(self, question: ChatRequest, turn: Turn, call_index: int) -> ChatResponse:
-        """`turn` is the one last opened, with its tokens."""
-        decode, last = self._tokenizer.decode, turn.prompt_tokens[-1:]
-        # A reply's text lacks the space with which a SentencePiece token may begin. Some
-        # templates write it back.
-        written = {decode(turn.tokens), decode(last + turn.tokens).removeprefix(decode(last))}
-        self._past += [(self._text + text, turn) for text in sorted(written) if text]
+    def close_turn(self, request: ChatRequest, turn: Turn, call_index: int) -> ChatResponse:
+        """Record the turn that was opened last, now with its tokens, and make its response.
 
+        `call_index` goes into the ids of its tool calls.
+        """
+        self._remember(turn)
         message: dict[str, Any] = {"role": "assistant", "content": turn.completion}
-        has_tools = question.tools or self._chat.arguments.get("tools")
+        has_tools = request.tools or self._chat.arguments.get("tools")
         text, calls = split_tool_calls(turn.completion) if has_tools else ("", [])
         if calls:
             message["content"] = text or None
@@ -100,5 +104,31 @@ class TokenHistory:
                 }
                 for number, (name, given) in enumerate(calls)
             ]
-        reason = "tool_calls" if calls else turn.stop_reason or "stop"
-        return ChatResponse(message, reason, len(turn.prompt_tokens), len(turn.tokens))
+        return ChatResponse(
+            message=message,
+            finish_reason="tool_calls" if calls else turn.stop_reason or "stop",
+            prompt_tokens=len(turn.prompt_tokens),
+            completion_tokens=len(turn.tokens),
+        )
+
+    def _encode(self, text: str) -> tuple[list[int], str]:
+        """A prompt's tokens, and the part of its text that no earlier turn covers."""
+        for earlier_text, earlier in reversed(self._closed_turns):
+            if text.startswith(earlier_text) and text != earlier_text:
+                new_text = text.removeprefix(earlier_text)
+                last_token_text = self._tokenizer.decode(earlier.tokens[-1:])
+                new_tokens = self._tokenizer.encode_after(last_token_text, new_text)
+                return earlier.sequence + new_tokens, new_text
+        (tokens,) = self._tokenizer.encode([text])
+        return tokens, text
+
+    def _remember(self, turn: Turn) -> None:
+        # A response's text lacks the space with which a SentencePiece token may begin, and some
+        # templates write that space back. So a later prompt may hold either spelling.
+        decode = self._tokenizer.decode
+        token_before = turn.prompt_tokens[-1:]
+        without_space = decode(turn.tokens)
+        with_space = decode(token_before + turn.tokens).removeprefix(decode(token_before))
+        for spelling in sorted({without_space, with_space}):
+            if spelling:
+                self._closed_turns.append((self._prompt_text + spelling, turn))

@@ -1,66 +1,128 @@
-"""Requests, replies and errors as OpenAI's chat completions write them."""
+"""The JSON of OpenAI's chat completions API: requests, responses and errors."""
 
 import json
 import secrets
 import time
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from jaxrl.agents.requests import ChatResponse, SamplingOverrides, make_request
+from jaxrl.agents.validation import first_wrong_field
 from jaxrl.errors import InputError
 
 Json = dict[str, Any]
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class _Options(BaseModel):
+    """The fields of a request that ask for something that the endpoint does not do."""
+
+    n: Literal[1] | None = None
+    functions: Annotated[None, BeforeValidator(lambda value: value or None)] = None
+
+
+class _Sampling(BaseModel):
+    """The sampling fields of a request."""
+
+    stop: list[StrictStr] = []
+    max_completion_tokens: StrictInt | None = Field(None, ge=1, le=2**31)
+    max_tokens: StrictInt | None = Field(None, ge=1, le=2**31)
+    temperature: StrictFloat | None = Field(None, ge=0, le=2)
+    top_p: StrictFloat | None = Field(None, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prefer_the_newer_limit(cls, body: Json) -> Json:
+        """OpenAI has replaced `max_tokens` with `max_completion_tokens`."""
+        return body if body.get("max_completion_tokens") is None else body | {"max_tokens": None}
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> list[Any]:
+        if not stop:
+            return []
+        strings = stop if isinstance(stop, list) else [stop]
+        if "" in strings:
+            raise ValueError("a stop string is empty")
+        return strings
+
+
+_MISTAKES = {
+    "": "The request must be a JSON object.",
+    "n": "n must be 1; ask again for another reply.",
+    "functions": "functions is not supported; use tools.",
+    "stop": "stop must be a string or a list of strings, none of them empty.",
+    "max_completion_tokens": f"max_completion_tokens must be a whole number from 1 to {2**31}.",
+    "max_tokens": f"max_tokens must be a whole number from 1 to {2**31}.",
+    "temperature": "temperature must be a number from 0 to 2.",
+    "top_p": "top_p must be a number from 0 to 1.",
+}
 
 
 class Completion:
-    """One request, and the objects that answer it."""
+    """One call of `/chat/completions`: its checked `request`, and the JSON objects that answer it.
 
-    def __init__(self, body: bytes, model: str) -> None:
+    `model` is the name to answer with if the body names none.
+    """
+
+    def __init__(self, raw_body: bytes, model: str) -> None:
         try:
-            request = json.loads(body)
+            body = json.loads(raw_body)
         except (ValueError, RecursionError) as error:
             raise InputError(f"The request is not JSON: {error}") from error
-        if not isinstance(request, dict):
-            raise InputError("The request must be a JSON object.")
-        if request.get("n") not in (None, 1):
-            raise InputError("n must be 1; ask again for another reply.")
-        if request.get("functions"):
-            raise InputError("functions is not supported; use tools.")
-        tools = None if request.get("tool_choice") == "none" else request.get("tools")
-        self.question = make_request(request.get("messages"), tools)
-        self.question.wishes = _wishes(request)
-        self.streams = bool(request.get("stream"))
-        options = request.get("stream_options")
+        _validated(_Options, body)
+        tools = None if body.get("tool_choice") == "none" else body.get("tools")
+        self.request = make_request(body.get("messages"), tools)
+        self.request.overrides = _sampling_overrides(body)
+        self.streams = bool(body.get("stream"))
+        options = body.get("stream_options")
         self._streams_usage = isinstance(options, dict) and options.get("include_usage")
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": request["model"] if isinstance(request.get("model"), str) else model,
+            "model": body["model"] if isinstance(body.get("model"), str) else model,
         }
 
-    def whole(self, reply: ChatResponse) -> Json:
-        choice = _choice(reply.finish_reason, message=reply.message)
-        return self._head | {"object": "chat.completion", "choices": [choice]} | _usage(reply)
+    def whole(self, response: ChatResponse) -> Json:
+        """The response as one object, for a request that does not stream."""
+        choice = _choice(response.finish_reason, message=response.message)
+        return self._head | {"object": "chat.completion", "choices": [choice]} | _usage(response)
 
     def chunk(self, finish_reason: str | None = None, **delta: Any) -> Json:
+        """One event of a stream, which adds `delta` to the message."""
         choice = _choice(finish_reason, delta=delta)
         return self._head | {"object": "chat.completion.chunk", "choices": [choice]}
 
-    def last_chunks(self, reply: ChatResponse, characters_sent: int) -> list[Json]:
-        rest = (reply.message["content"] or "")[characters_sent:]
+    def last_chunks(self, response: ChatResponse, characters_sent: int) -> list[Json]:
+        """The events that end a stream: unsent text, tool calls, the finish reason and usage."""
+        rest = (response.message["content"] or "")[characters_sent:]
         chunks = [self.chunk(content=rest)] if rest else []
-        for index, call in enumerate(reply.message.get("tool_calls", ())):
+        for index, call in enumerate(response.message.get("tool_calls", ())):
             chunks.append(self.chunk(tool_calls=[{"index": index, **call}]))
-        chunks.append(self.chunk(reply.finish_reason))
+        chunks.append(self.chunk(response.finish_reason))
         if self._streams_usage:
-            chunks.append(self.chunk() | {"choices": []} | _usage(reply))
+            chunks.append(self.chunk() | {"choices": []} | _usage(response))
         return chunks
 
 
 def error_body(message: str, code: str | None, kind: str = "invalid_request_error") -> Json:
+    """An error in OpenAI's shape."""
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 def model_list(model: str) -> Json:
+    """The response to `GET /models`."""
     entry = {"id": model, "object": "model", "created": 0, "owned_by": "jaxrl"}
     return {"object": "list", "data": [entry]}
 
@@ -69,27 +131,26 @@ def _choice(finish_reason: str | None, **content: Any) -> Json:
     return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
-def _usage(reply: ChatResponse) -> Json:
-    counts = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.completion_tokens}
+def _usage(response: ChatResponse) -> Json:
+    counts = {
+        "prompt_tokens": response.prompt_tokens,
+        "completion_tokens": response.completion_tokens,
+    }
     return {"usage": counts | {"total_tokens": sum(counts.values())}}
 
 
-def _wishes(request: Json) -> SamplingOverrides:
-    def number(name: str, low: int, high: int, kinds: tuple[type, ...] = (int, float)) -> Any:
-        value = request.get(name)
-        if value is not None and not (type(value) in kinds and low <= value <= high):
-            kind = "number" if float in kinds else "whole number"
-            raise InputError(f"{name} must be a {kind} from {low} to {high}.")
-        return value
-
-    stop = request.get("stop") or []
-    stop = stop if isinstance(stop, list) else [stop]
-    if not all(isinstance(string, str) and string for string in stop):
-        raise InputError("stop must be a string or a list of strings, none of them empty.")
-    limits = (number(n, 1, 2**31, (int,)) for n in ("max_completion_tokens", "max_tokens"))
+def _sampling_overrides(body: Json) -> SamplingOverrides:
+    sampling = _validated(_Sampling, body)
     return SamplingOverrides(
-        next(filter(None, limits), None),
-        number("temperature", 0, 2),
-        number("top_p", 0, 1),
-        tuple(stop),
+        max_tokens=sampling.max_completion_tokens or sampling.max_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        stop=tuple(sampling.stop),
     )
+
+
+def _validated(model: type[_Model], body: Any) -> _Model:
+    try:
+        return model.model_validate(body)
+    except ValidationError as error:
+        raise InputError(_MISTAKES[first_wrong_field(error)]) from error

@@ -1,4 +1,4 @@
-"""One request for the policy's next message, from an agent or over HTTP, and its reply."""
+"""A request for the policy's next message, from an agent or over HTTP, and its response."""
 
 import contextlib
 import json
@@ -12,19 +12,21 @@ from jaxrl.types import Messages
 
 
 class Ended(RuntimeError):
-    """Nobody is left to answer."""
+    """The episode or the server has ended, so a request will get no response."""
 
 
 class ChatResponse(NamedTuple):
+    """The policy's next message, and how many tokens it read and wrote for it."""
+
     message: dict[str, Any]
-    """In OpenAI's shape."""
+    """The assistant's message, in OpenAI's shape."""
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
 
 
 class SamplingOverrides(NamedTuple):
-    """A request's own sampling settings. Only `jaxrl serve` grants them."""
+    """A request's own sampling settings. `jaxrl serve` applies them, and training ignores them."""
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -34,81 +36,74 @@ class SamplingOverrides(NamedTuple):
 
 @dataclass
 class ChatRequest:
+    """A request for the policy's next message. Two are equal if they ask for the same thing."""
+
     messages: Messages
-    """As chat templates expect them."""
+    """The conversation so far, in the form that chat templates expect."""
     tools: list[dict[str, Any]] | None
-    wishes: SamplingOverrides = field(default_factory=SamplingOverrides)
+    overrides: SamplingOverrides = field(default_factory=SamplingOverrides)
     on_text: Callable[[str], object] | None = field(default=None, compare=False)
-    """May be given the start of the reply's content, piece by piece."""
-    reply: Future[ChatResponse] = field(default_factory=Future, compare=False)
-    """Cancelled if the asker has gone."""
+    """A callback for streaming. It may get the start of the response's content, piece by piece."""
+    response: Future[ChatResponse] = field(default_factory=Future, compare=False)
+    """The future that the client waits for. It is cancelled if the client has gone."""
 
-    def answer(self, reply: ChatResponse | Exception) -> None:
+    def answer(self, response: ChatResponse | Exception) -> None:
+        """Give the client a response or an error, unless it has gone or has one already."""
         with contextlib.suppress(InvalidStateError):
-            if isinstance(reply, Exception):
-                self.reply.set_exception(reply)
+            if isinstance(response, Exception):
+                self.response.set_exception(response)
             else:
-                self.reply.set_result(reply)
+                self.response.set_result(response)
 
 
-Ask = Callable[[ChatRequest], object]
+Submit = Callable[[ChatRequest], object]
+"""A function that hands a request to whoever will answer it, and returns at once."""
 
 
 def make_request(messages: Any, tools: Any) -> ChatRequest:
-    """Checks and copies, so that the asker may go on changing its lists."""
+    """A checked request. It holds copies, so the caller may go on changing its lists."""
+    from jaxrl.agents.validation import check_chat
+
     try:
-        messages, tools = json.loads(json.dumps([messages, tools], default=_dumped))
+        messages, tools = json.loads(json.dumps([messages, tools], default=_dump_model))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"messages and tools must be JSON data: {error}") from error
-    if not isinstance(messages, list) or not messages:
-        raise InputError("messages must be a list with at least one message.")
-    if tools is not None and not (isinstance(tools, list) and all(map(_is_named, tools))):
-        raise InputError("tools must be a list of functions, each with a name.")
+    check_chat(messages, tools)
     return ChatRequest(
-        [_message(m, f"messages[{i}]") for i, m in enumerate(messages)], tools or None
+        messages=[_normalize_message(message) for message in messages], tools=tools or None
     )
 
 
-def _dumped(value: Any) -> Any:
-    """The `openai` package's own message objects."""
+def _dump_model(value: Any) -> Any:
+    """One of the `openai` package's message objects, as a dict."""
     if hasattr(value, "model_dump"):
         return value.model_dump()
     raise TypeError(f"{type(value).__name__} is none")
 
 
-def _is_named(tool: Any) -> bool:
-    function = tool.get("function", tool) if isinstance(tool, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
-
-
-def _message(given: Any, where: str) -> dict[str, Any]:
-    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-        raise InputError(f"{where} must be an object with a role.")
-    # Templates ask whether a key is there, and OpenAI's clients send empty ones.
+def _normalize_message(given: dict[str, Any]) -> dict[str, Any]:
+    """A message in one of OpenAI's forms, in the form that chat templates expect."""
+    # Templates test whether a key is there, and OpenAI's clients send empty ones.
     message = {key: value for key, value in given.items() if value is not None and value != []}
     if message["role"] == "developer":
         message["role"] = "system"
-    message["content"] = _text(message.get("content", ""), where)
+    content = message.setdefault("content", "")
+    if isinstance(content, list):
+        message["content"] = "".join(part["text"] for part in content)
     if "tool_calls" in message:
-        calls = message["tool_calls"]
-        if not isinstance(calls, list) or not all(map(_is_named, calls)):
-            raise InputError(f"{where}.tool_calls must be a list of calls, each with a name.")
-        message["tool_calls"] = list(map(_call, calls))
+        message["tool_calls"] = [_normalize_call(call) for call in message["tool_calls"]]
     return message
 
 
-def _call(given: dict[str, Any]) -> dict[str, Any]:
-    """Some templates write a call as JSON, so a client's order and extra keys must not show."""
+def _normalize_call(given: dict[str, Any]) -> dict[str, Any]:
+    """A tool call with parsed arguments, and with fixed keys in a fixed order.
+
+    Some templates write a call as JSON, where a client's order and extra keys would show.
+    """
     function = given.get("function", given)
-    if isinstance(arguments := function.get("arguments", {}), str):
+    arguments = function.get("arguments", {})
+    if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
-    head = {key: given[key] for key in ("id", "type") if key in given}
-    return head | {"function": {"name": function["name"], "arguments": arguments}}
-
-
-def _text(content: Any, where: str) -> str:
-    parts = content if isinstance(content, list) else [{"text": content}]
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise InputError(f"{where}.content must be text, or a list of text parts.")
-    return "".join(part["text"] for part in parts)
+    call = {key: given[key] for key in ("id", "type") if key in given}
+    return call | {"function": {"name": function["name"], "arguments": arguments}}

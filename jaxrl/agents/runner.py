@@ -22,120 +22,154 @@ from jaxrl.types import Score, as_reward
 
 _OPEN_FILES = 65536
 _STALL_SECONDS = 0.5
-"""Polls are closer than this unless the whole process stands, as when a tool holds the GIL."""
+"""The most that an episode is charged between two polls, beyond the poll's own wait.
+
+A longer gap means that the whole process stood still, as when a tool holds the GIL.
+"""
 
 
 class AgentRunner:
-    """Constructing it imports the function, so that a wrong name is reported at once."""
+    """The user's agent function, with what its episodes on this host share.
 
-    def __init__(self, config: RolloutConfig) -> None:
-        self.spec, self.seconds = config.agent or "", config.agent_timeout_seconds
+    Constructing it imports the function, so that a wrong name is reported at once.
+    """
+
+    def __init__(self, spec: str, config: RolloutConfig) -> None:
+        self.spec = spec
+        self.timeout_seconds = config.agent_timeout_seconds
         self.function = find_function("rollout.agent", self.spec, "episode")
-        self.running: set[EpisodeThread] = set()
+        self.episode_threads: set[EpisodeThread] = set()
         self.endpoint = None
         if config.endpoint:
             from jaxrl.agents.endpoint import Endpoint
 
             self.endpoint = Endpoint("policy")
-        # A loop takes three files and a connection two, and the usual limit is 1,024.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 < soft < (wanted := _OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES)):
-            with contextlib.suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        _raise_open_file_limit()
 
     def close(self) -> None:
         """Cancel the unfinished episodes, and give them a moment to clean up."""
-        unfinished, deadline = list(self.running), time.monotonic() + GRACE_SECONDS
-        for episode in unfinished:
-            episode.end()
-        for episode in unfinished:
-            episode.threads.join(deadline)
+        unfinished = list(self.episode_threads)
+        deadline = time.monotonic() + GRACE_SECONDS
+        for episode_thread in unfinished:
+            episode_thread.end()
+        for episode_thread in unfinished:
+            episode_thread.threads.join(deadline)
         if self.endpoint:
             self.endpoint.close()
 
 
 class EpisodeThread:
-    """One episode as the trainer sees it: questions, and at last a score.
+    """One episode's agent on its own thread. The rollout polls it for requests, and then a score.
 
-    Its clock runs only while the trainer waits for it, and not while it waits for the policy.
+    The episode's clock, which its timeout goes by, runs while the rollout waits for the agent. It
+    does not run while the agent waits for the policy.
     """
 
     def __init__(self, agent: AgentRunner, row: dict[str, Any], sample_index: int) -> None:
-        self._agent, self.threads = agent, Threads()
+        self._agent = agent
+        self.threads = Threads()
+        """The agent's thread, and those of its tools."""
         self._events: queue.SimpleQueue[tuple[float, ChatRequest | Score]] = queue.SimpleQueue()
-        self._lock, self._is_over, self._has_returned = threading.Lock(), False, False
-        self._questions: list[ChatRequest] = []
+        """What the agent has done, each with the time at which it did so."""
+        self._lock = threading.Lock()
+        self._is_over = False
+        self._has_returned = False
+        self._open_requests: list[ChatRequest] = []
         self._task: asyncio.Task[Any] | None = None
-        self._address = agent.endpoint.admit(self._ask) if agent.endpoint else None
-        self._spent, self._since = 0.0, time.monotonic()
-        agent.running.add(self)
-        episode = Episode(copy.deepcopy(row), sample_index, self._ask, self._address)
+        self._address = agent.endpoint.admit(self._submit) if agent.endpoint else None
+        self._seconds_spent = 0.0
+        self._charged_until = time.monotonic()
+        agent.episode_threads.add(self)
+        episode = Episode(
+            row=copy.deepcopy(row),
+            sample_index=sample_index,
+            submit=self._submit,
+            address=self._address,
+        )
         self.threads.submit(self._run, episode)
 
     def poll(self, seconds: float) -> ChatRequest | Score | None:
-        """What the agent does next, if it does so within `seconds`."""
+        """The agent's next request or its score; None if neither comes within `seconds`."""
         event: ChatRequest | Score | None
         try:
-            at, event = self._events.get(timeout=seconds)
+            event_time, event = self._events.get(timeout=seconds)
         except queue.Empty:
-            at, event = time.monotonic(), None
-        self._spent += min(max(0, at - self._since), seconds + _STALL_SECONDS)
-        self._since = max(at, self._since)
-        if self._spent > (limit := self._agent.seconds):
-            return Score(None, failure=f"no reward in rollout.agent_timeout_seconds={limit}")
+            event_time = time.monotonic()
+            event = None
+        elapsed = max(0, event_time - self._charged_until)
+        self._seconds_spent += min(elapsed, seconds + _STALL_SECONDS)
+        self._charged_until = max(event_time, self._charged_until)
+        limit = self._agent.timeout_seconds
+        if self._seconds_spent > limit:
+            return Score(reward=None, failure=f"no reward in rollout.agent_timeout_seconds={limit}")
         return event
 
     def start_clock(self) -> None:
-        self._since = time.monotonic()
+        """Charge the episode from now on. Call this when the agent gets a response."""
+        self._charged_until = time.monotonic()
 
     def end(self) -> None:
+        """Stop the agent if it still runs, fail its open requests and close its URL."""
         with self._lock:
             self._is_over = True
         if not self._has_returned:
-            if task := self._task:
+            if self._task:
                 with contextlib.suppress(RuntimeError):  # its loop has just closed
-                    task.get_loop().call_soon_threadsafe(task.cancel)
+                    self._task.get_loop().call_soon_threadsafe(self._task.cancel)
             self.threads.interrupt_soon()
-        for question in self._questions:
-            question.answer(Ended("The episode has ended."))
+        for request in self._open_requests:
+            request.answer(Ended("The episode has ended."))
         if self._agent.endpoint and self._address:
             self._agent.endpoint.dismiss(self._address)
-        self._agent.running.discard(self)
+        self._agent.episode_threads.discard(self)
 
-    def _ask(self, question: ChatRequest) -> None:
+    def _submit(self, request: ChatRequest) -> None:
         with self._lock:
             if self._is_over:
                 raise Ended("The episode has ended.")
-            self._questions = [q for q in self._questions if not q.reply.done()] + [question]
-            self._events.put((time.monotonic(), question))
+            still_open = [earlier for earlier in self._open_requests if not earlier.response.done()]
+            self._open_requests = [*still_open, request]
+            self._events.put((time.monotonic(), request))
 
     def _run(self, episode: Episode) -> None:
         try:
             result = self._agent.function(episode)
             if not inspect.isawaitable(result):
-                self._returned(result)
+                self._finish(self._score(result))
                 return
             with asyncio.Runner() as runner:
                 runner.get_loop().set_default_executor(self.threads)
-                self._returned(runner.run(self._awaited(result)))
+                returned = runner.run(self._await_as_task(result))
+                self._finish(self._score(returned))
         except BaseException:  # the user's own code, which may raise anything
             failure = f"{self._agent.spec} raised:\n{traceback.format_exc().rstrip()}"
-            self._finish(Score(None, failure=failure))
+            self._finish(Score(reward=None, failure=failure))
         finally:
             self.threads.interrupt_soon()
 
-    async def _awaited(self, result: Awaitable[Any]) -> Any:
+    async def _await_as_task(self, result: Awaitable[Any]) -> Any:
+        """Await the agent's result, in a task that `end` can cancel."""
         self._task = asyncio.current_task()
         return await result
 
-    def _returned(self, value: Any) -> None:
-        if math.isfinite(reward := as_reward(value)):
-            self._finish(Score(reward, (reward,)))
-        else:
-            self._finish(Score(None, failure=f"{self._agent.spec} returned {value!r:.200}"))
+    def _score(self, returned: Any) -> Score:
+        reward = as_reward(returned)
+        if math.isfinite(reward):
+            return Score(reward=reward, parts=(reward,))
+        return Score(reward=None, failure=f"{self._agent.spec} returned {returned!r:.200}")
 
     def _finish(self, score: Score) -> None:
         with self._lock:
             if not self._is_over:
-                self._is_over = self._has_returned = True
+                self._is_over = True
+                self._has_returned = True
                 self._events.put((time.monotonic(), score))
+
+
+def _raise_open_file_limit() -> None:
+    """Make room for many episodes: an event loop takes three files, and a connection two."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES)
+    if 0 < soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

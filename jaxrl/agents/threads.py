@@ -11,9 +11,9 @@ GRACE_SECONDS = 2.0
 
 
 class Threads(ThreadPoolExecutor):
-    """One for each call. Unlike a pool's, they do not keep the process from exiting.
+    """An executor that starts a daemon thread for each call, so that none can block an exit.
 
-    asyncio takes no other kind of class as a loop's default executor.
+    It is a `ThreadPoolExecutor` only because asyncio takes no other as a loop's default executor.
     """
 
     def __init__(self) -> None:
@@ -32,16 +32,21 @@ class Threads(ThreadPoolExecutor):
             else:
                 future.set_result(result)
 
-        self._started.append(thread := threading.Thread(target=work, name="agent", daemon=True))
+        thread = threading.Thread(target=work, name="agent", daemon=True)
+        self._started.append(thread)
         thread.start()
         return future
 
     def join(self, deadline: float) -> None:
+        """Wait for the threads, until `time.monotonic()` reaches `deadline` at the latest."""
         for thread in self._others():
             thread.join(max(0, deadline - time.monotonic()))
 
     def interrupt_soon(self) -> None:
-        """End those that still run Python code after a while, or they would slow all else."""
+        """Raise SystemExit in the threads that outlast a grace period, lest they slow the run.
+
+        A thread notices only when it next runs Python code.
+        """
         if self._others():
             timer = threading.Timer(GRACE_SECONDS, self._interrupt)
             timer.daemon = True
@@ -53,4 +58,6 @@ class Threads(ThreadPoolExecutor):
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
 
     def _others(self) -> list[threading.Thread]:
-        return [t for t in self._started if t.is_alive() and t is not threading.current_thread()]
+        """The threads that are alive, except the caller's."""
+        current = threading.current_thread()
+        return [thread for thread in self._started if thread.is_alive() and thread is not current]

@@ -19,9 +19,9 @@ async def run_tools(
     *,
     timeout_seconds: float = 60.0,
 ) -> str | None:
-    """The policy's first reply that calls no tool, or None if the episode hits a limit before.
+    """Let the policy call `tools` until it answers. Return that text, or None at a limit.
 
-    Every reply and result is appended to `messages`. A call that is malformed, raises or takes
+    Every response and result is appended to `messages`. A call that is malformed, raises or takes
     longer than `timeout_seconds` gives the policy an error message, and the episode goes on.
     """
     from jaxrl.agents.functions import Tool
@@ -29,21 +29,24 @@ async def run_tools(
     by_name = {tool.name: tool for tool in map(Tool, tools)}
     if len(by_name) < len(tools):
         raise InputError("Two tools have the same name.")
-    schemas, given = [tool.schema for tool in by_name.values()], len(messages)
+    schemas = [tool.schema for tool in by_name.values()]
+    starting_length = len(messages)
     while True:
         try:
             message = await episode.chat(messages, schemas)
         except LimitReached:
-            if len(messages) == given:  # no fault of the policy's
+            if len(messages) == starting_length:  # the agent's own messages hit the limit
                 raise
             return None
         messages.append(message)
         for call in message.get("tool_calls", ()):
-            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
-            result = f"Error: there is no tool {name}. The tools are: {', '.join(by_name)}."
+            name = call["function"]["name"]
+            arguments = json.loads(call["function"]["arguments"])
             if name in by_name:
                 result = await by_name[name].call(arguments, timeout_seconds)
-            result = result.encode(errors="replace").decode()
+            else:
+                result = f"Error: there is no tool {name}. The tools are: {', '.join(by_name)}."
+            result = result.encode(errors="replace").decode()  # no tokenizer takes a lone surrogate
             messages.append(
                 {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}
             )

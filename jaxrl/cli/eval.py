@@ -12,11 +12,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    join_processes(flags)
-    config, snapshot = read_model(flags)
-    from jaxrl.distributed.processes import is_leader
+    hosts = join_processes(flags)
+    config, checkpoint = read_model(flags, hosts)
     from jaxrl.run.inference import evaluate
 
-    metrics = evaluate(config, snapshot)
-    if is_leader():
+    metrics = evaluate(config, checkpoint, hosts)
+    if hosts.is_leader:
         print(json.dumps(metrics))

@@ -30,14 +30,17 @@ def run(flags: argparse.Namespace) -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # the accelerators may be training
-    config, snapshot = read_model(flags)
-    from jaxrl.run.export import export
-    from jaxrl.run.snapshot import first_model
+    from jaxrl.checkpoint.ref import first_model
+    from jaxrl.distributed.hosts import HostGroup
+    from jaxrl.run.inference import export
 
-    assert snapshot is not None
+    hosts = HostGroup()
+    config, checkpoint = read_model(flags, hosts)
+    assert checkpoint is not None
     output = locate_workdir(flags.output)
-    export(config, snapshot, output, flags.dtype, flags.adapter)
-    print(printable(f"exported step {snapshot.state.step} to {output}"), file=sys.stderr)
-    if flags.adapter and first_model(base := config.model.path) != base:
+    export(config, checkpoint, hosts, output, dtype=flags.dtype, as_adapter=flags.adapter)
+    print(printable(f"exported step {checkpoint.state.step} to {output}"), file=sys.stderr)
+    base = config.model.path
+    if flags.adapter and first_model(base) != base:
         message = f"warning: the adapter belongs on the run {base}; export that too, as its base"
         print(printable(message), file=sys.stderr)

@@ -15,7 +15,8 @@ from jaxrl.errors import InputError
 from jaxrl.storage.paths import locate_workdir
 
 if TYPE_CHECKING:
-    from jaxrl.run.snapshot import Snapshot
+    from jaxrl.checkpoint.ref import CheckpointRef
+    from jaxrl.distributed.hosts import HostGroup
 
 _OVERRIDE = "--config."
 
@@ -50,7 +51,9 @@ def add_processes(parser: argparse.ArgumentParser) -> None:
 
 def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """Take out `--config.a.b=value`, `--config.a.b value` and, for true, `--config.a.b`."""
-    rest, overrides, queue = [], {}, list(arguments)
+    rest = []
+    overrides = {}
+    queue = list(arguments)
     while queue:
         argument = queue.pop(0)
         if not argument.startswith(_OVERRIDE):
@@ -65,7 +68,7 @@ def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
 
 
 def read_config(flags: argparse.Namespace, base: Config | None = None) -> Config:
-    """From lowest to highest: `base`, --config, gin files, gin bindings, overrides."""
+    """The flags' config. The later wins: `base`, --config, gin files and bindings, overrides."""
     values = flatten(base) if base else {}
     gin_files = list(flags.gin_file)
     if flags.config and flags.config.endswith(".gin"):
@@ -79,23 +82,27 @@ def read_config(flags: argparse.Namespace, base: Config | None = None) -> Config
     return parse({}, values | flags.overrides)
 
 
-def read_model(flags: argparse.Namespace) -> "tuple[Config, Snapshot | None]":
+def read_model(
+    flags: argparse.Namespace, hosts: "HostGroup"
+) -> "tuple[Config, CheckpointRef | None]":
     """The settings and checkpoint for a command that does not train."""
-    from jaxrl.run.snapshot import Snapshot
+    from jaxrl.checkpoint.ref import find_checkpoint
 
     if not flags.workdir:
         if not (flags.config or flags.gin_file or flags.gin_bindings or flags.overrides):
             raise InputError("Give --workdir for a trained model, or --config for a starting one.")
         return read_config(flags), None
-    snapshot = Snapshot.latest(locate_workdir(flags.workdir))
+    checkpoint = find_checkpoint(locate_workdir(flags.workdir), hosts)
     # The run's mesh belongs to the machines that trained it.
-    stored = dataclasses.replace(snapshot.state.config, mesh=MeshConfig())
-    return read_config(flags, stored), snapshot
+    stored = dataclasses.replace(checkpoint.state.config, mesh=MeshConfig())
+    return read_config(flags, stored), checkpoint
 
 
-def join_processes(flags: argparse.Namespace) -> bool:
-    """Whether this process is one of several."""
-    address, count, index = flags.coordinator_address, flags.num_processes, flags.process_id
+def join_processes(flags: argparse.Namespace) -> "HostGroup":
+    """Connect to the other processes, if there are any."""
+    address = flags.coordinator_address
+    count = flags.num_processes
+    index = flags.process_id
     if count != 1 and (count, index) != (None, None) and None in (address, count, index):
         raise InputError("Give --coordinator_address, --num_processes and --process_id together.")
     if index is not None and not 0 <= index < count:
@@ -108,12 +115,13 @@ def join_processes(flags: argparse.Namespace) -> bool:
 
     from jaxrl.distributed.cluster import join
     from jaxrl.distributed.compilation import configure_cache
+    from jaxrl.distributed.hosts import HostGroup
 
     several = join(address, count, index, flags.heartbeat_seconds)
     configure_cache()
     if several and jax.default_backend() == "cpu":
         _reserve_stdout()
-    return several
+    return HostGroup()
 
 
 def _reserve_stdout() -> None:

@@ -20,11 +20,10 @@ def run(flags: argparse.Namespace) -> None:
         raise InputError("--prompt is empty.")
     if flags.count < 1:
         raise InputError(f"--count must be at least 1, not {flags.count}.")
-    join_processes(flags)
-    config, snapshot = read_model(flags)
-    from jaxrl.distributed.processes import is_leader
+    hosts = join_processes(flags)
+    config, checkpoint = read_model(flags, hosts)
     from jaxrl.run.inference import sample
 
-    text = "\n---\n".join(sample(config, snapshot, flags.prompt, flags.count))
-    if is_leader():
+    text = "\n---\n".join(sample(config, checkpoint, hosts, flags.prompt, flags.count))
+    if hosts.is_leader:
         print(printable(text) if sys.stdout.isatty() else text)

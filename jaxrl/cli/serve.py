@@ -24,12 +24,12 @@ def run(flags: argparse.Namespace) -> None:
     if not 0 <= flags.port < 2**16:
         raise InputError(f"--port must be from 0 to 65535, not {flags.port}.")
     key = os.environ.get(_KEY_VARIABLE, "").strip() or None
-    join_processes(flags)
-    config, snapshot = read_model(flags)
+    hosts = join_processes(flags)
+    config, checkpoint = read_model(flags, hosts)
     from jaxrl.serve.server import serve
 
     def announce(address: Address) -> None:
         shown = {"base_url": address.base_url} if key else address._asdict()
         print(json.dumps(shown), flush=True)
 
-    serve(config, snapshot, flags.port, key, announce)
+    serve(config, checkpoint, hosts, port=flags.port, key=key, announce=announce)

@@ -14,19 +14,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     if not flags.workdir:
         raise InputError("--workdir is empty.")
-    from jaxrl.distributed.processes import together
-    from jaxrl.run.signals import StopRequest
+    from jaxrl.distributed.hosts import HostGroup
 
     # A process that left by itself, on a signal or a mistake, would leave the others waiting.
-    stop = StopRequest()
-    with stop.listening():
-        several = join_processes(flags)
-        with together():
+    hosts = HostGroup()
+    with hosts.catch_signals():
+        join_processes(flags)
+        with hosts.sync_errors():
             config = read_config(flags)
-        from jaxrl.run.loop import train
+        from jaxrl.run.lifecycle import train
 
-        if several:
-            train(config, flags.workdir, stop)
+        if hosts.count > 1:
+            train(config, flags.workdir, hosts)
             return
-    stop.check()
-    train(config, flags.workdir)
+    # A lone process has nothing to save yet, so a signal may end it at once.
+    hosts.check_interrupt()
+    train(config, flags.workdir, hosts)

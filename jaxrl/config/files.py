@@ -23,11 +23,14 @@ def default_config() -> Any:
 
 def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
     """Load a `.py` or `.gin` file, with overrides such as `{"run.max_steps": 10}` on top."""
-    return parse(read_file(os.fspath(path)), overrides)
+    return parse({}, {**read_file(os.fspath(path)), **(overrides or {})})
 
 
 def read_file(path: str) -> dict[str, Any]:
-    """The values that a config file sets, by dotted name."""
+    """The values that a config file sets, by dotted name.
+
+    `file.py:text` passes `text` to the file's `get_config`.
+    """
     if path.endswith(".gin"):
         from jaxrl.config.gin_files import read_gin
 
@@ -45,7 +48,8 @@ def _read_python(path: str, *arguments: str) -> dict[str, Any]:
         get_config = runpy.run_path(path).get("get_config")
         config = get_config(*arguments) if get_config else None
     except Exception as error:  # the user's own code, which may raise anything
-        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == path]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == path]
         where = f"{path}:{lines[-1]}" if lines else path
         raise InputError(f"{where}: {type(error).__name__}: {error}") from error
     if config is None:

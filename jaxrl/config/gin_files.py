@@ -13,10 +13,14 @@ from jaxrl.errors import InputError, suggest
 
 @dataclass(frozen=True)
 class _Macro:
+    """A `%NAME` in a value, to be expanded once all files are read."""
+
     name: str
 
 
 class _Delegate(config_parser.ParserDelegate):
+    """What gin's parser makes of `@name` and `%NAME`."""
+
     def configurable_reference(self, name: str, evaluate: bool) -> NoReturn:
         raise InputError(f"@{name}: settings are plain values; name a function as 'file.py:name'.")
 
@@ -26,9 +30,13 @@ class _Delegate(config_parser.ParserDelegate):
 
 def read_gin(files: Sequence[str], bindings: Sequence[str]) -> dict[str, Any]:
     """The values that the files and then the bindings set, by dotted name."""
-    statements = [s for file in files for s in _file_statements(Path(file), ())]
-    statements += [s for text in bindings for s in _statements(text, Path("--gin_bindings"), ())]
-    macros, settings = {}, {}
+    statements: list[Any] = []
+    for file in files:
+        statements += _file_statements(Path(file), parents=())
+    for text in bindings:
+        statements += _statements(text, Path("--gin_bindings"), parents=())
+    macros = {}
+    settings = {}
     for statement in statements:
         name = "/".join(filter(None, (statement.scope, statement.selector)))
         if not statement.arg_name:
@@ -41,6 +49,7 @@ def read_gin(files: Sequence[str], bindings: Sequence[str]) -> dict[str, Any]:
     used: set[str] = set()
 
     def expand(value: Any, chain: tuple[str, ...] = ()) -> Any:
+        """`value` with its macros replaced. `chain` holds those that are being expanded."""
         if isinstance(value, list | tuple):
             return [expand(item, chain) for item in value]
         if isinstance(value, dict):
@@ -58,12 +67,14 @@ def read_gin(files: Sequence[str], bindings: Sequence[str]) -> dict[str, Any]:
     for statement in statements:
         if statement.arg_name:
             expand(statement.value)
-    if unused := sorted(macros.keys() - used):
+    unused = sorted(macros.keys() - used)
+    if unused:
         raise InputError(f"The gin macro {unused[0]} is never used.{suggest(unused[0], used)}")
     return {name: expand(value) for name, value in settings.items()}
 
 
 def _file_statements(path: Path, parents: tuple[Path, ...]) -> Iterator[Any]:
+    """The bindings of a file. `parents` are the files that include it."""
     if path.resolve() in parents:
         raise InputError(f"{path} includes itself.")
     try:
@@ -74,6 +85,7 @@ def _file_statements(path: Path, parents: tuple[Path, ...]) -> Iterator[Any]:
 
 
 def _statements(text: str, source: Path, parents: tuple[Path, ...]) -> Iterator[Any]:
+    """The bindings in `text`, with those of each included file in its place."""
     try:
         parsed = list(config_parser.ConfigParser(text, _Delegate()))
     except (SyntaxError, tokenize.TokenError) as error:

@@ -4,25 +4,26 @@ import ast
 import contextlib
 import dataclasses
 import json
-import math
-import numbers
 import operator
-import os
 import re
 import types
 from collections.abc import Mapping
 from typing import Any, Literal, Union, get_args, get_origin
 
+from jaxrl.config.callables import wrap_functions
+from jaxrl.config.mappings import as_mapping
 from jaxrl.config.rows import wrap_rows
-from jaxrl.config.schema import PROMPT_FIELD, Config, Function
+from jaxrl.config.schema import FUNCTION_SETTINGS, PROMPT_FIELD, Config, Function
 from jaxrl.errors import InputError, suggest
 
 SECTIONS: dict[str, Any] = {section.name: section.type for section in dataclasses.fields(Config)}
+"""Each section's dataclass, by name."""
 SETTINGS = {
     f"{section}.{field.name}": field
-    for section, kind in SECTIONS.items()
-    for field in dataclasses.fields(kind)
+    for section, section_type in SECTIONS.items()
+    for field in dataclasses.fields(section_type)
 }
+"""Each setting's dataclass field, by dotted name."""
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -54,12 +55,12 @@ def parse(source: Any, overrides: Mapping[str, Any] | None = None) -> Config:
 
 def flatten(source: Any) -> dict[str, Any]:
     """The values of a `Config`, `ConfigDict` or nested dict by dotted name, unchecked."""
-    sections = _as_mapping(source)
+    sections = as_mapping(source)
     if sections is None:
         raise InputError(f"A config is a ConfigDict or a jaxrl.Config, not {source!r}.")
     flat = {}
     for section, content in sections.items():
-        values = _as_mapping(content)
+        values = None if callable(content) else as_mapping(content)
         if values is None:
             flat[str(section)] = content
         else:
@@ -68,7 +69,7 @@ def flatten(source: Any) -> dict[str, Any]:
 
 
 def updated(config: Config, values: Mapping[str, Any]) -> Config:
-    """With these values by dotted name, unchecked."""
+    """A copy of `config` with these values, given by dotted name. They are not checked."""
     for name, value in values.items():
         section, _, key = name.partition(".")
         changed = dataclasses.replace(getattr(config, section), **{key: value})
@@ -78,8 +79,8 @@ def updated(config: Config, values: Mapping[str, Any]) -> Config:
 
 def from_text(name: str, text: str) -> Any:
     """Read a command-line value as the type that the schema gives `name`."""
-    kind = _field(name).type
-    candidates: list[Any] = [text]
+    schema_type = _field(name).type
+    candidates: list[Any] = [text]  # the ways to read it, of which the first that fits wins
     if text.lower() in ("none", "null"):
         candidates.insert(0, None)
     elif text.lower() in ("true", "false"):
@@ -92,32 +93,27 @@ def from_text(name: str, text: str) -> Any:
         for read in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, SyntaxError, TypeError):
                 candidates.insert(0, read(text))
-    return next((value for value in candidates if _convert(kind, value) is not _MISFIT), text)
+    return next((value for value in candidates if _fits(schema_type, value)), text)
 
 
-def describe(kind: Any) -> str:
+def describe(schema_type: Any) -> str:
     """A type of the schema in words."""
-    if get_origin(kind) in (Union, types.UnionType):
-        return " or ".join(map(describe, get_args(kind)))
-    if get_origin(kind) is Literal:
-        return " or ".join(map(repr, get_args(kind)))
-    if get_origin(kind) is tuple:
+    origin = get_origin(schema_type)
+    arguments = get_args(schema_type)
+    if origin in (Union, types.UnionType):
+        return " or ".join(map(describe, arguments))
+    if origin is Literal:
+        return " or ".join(map(repr, arguments))
+    if origin is tuple:
         lists = {float: "a list of numbers", int: "a list of whole numbers"}
-        return lists.get(get_args(kind)[0], "text or a list of texts")
-    if get_origin(kind) is dict:
-        return "a map of plain values" if get_args(kind)[1] is Any else "a map of those"
-    return _TYPE_NAMES[kind]
-
-
-def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
-    if dataclasses.is_dataclass(value):
-        return vars(value)
-    if hasattr(value, "to_dict") and hasattr(value, "keys"):  # a dataset has only the first
-        return value.to_dict()
-    return value if isinstance(value, Mapping) else None
+        return lists.get(arguments[0], "text or a list of texts")
+    if origin is dict:
+        return "a map of plain values" if arguments[1] is Any else "a map of those"
+    return _TYPE_NAMES[schema_type]
 
 
 def _field(name: str) -> dataclasses.Field[Any]:
+    """The field of a setting. An unknown name is an error that suggests the nearest one."""
     if name in SETTINGS:
         return SETTINGS[name]
     if name in SECTIONS:
@@ -129,12 +125,18 @@ def _field(name: str) -> dataclasses.Field[Any]:
 
 
 def _check(name: str, value: Any) -> Any:
+    """`value` as a `Config` holds it, if it has the setting's type and is within its bounds."""
+    from jaxrl.config.validation import convert
+
     field = _field(name)
     if name in ("data.train", "data.eval"):
         value = wrap_rows(value)
-    converted = _convert(field.type, value)
-    if converted is _MISFIT:
-        raise InputError(f"{name} must be {describe(field.type)}, not {value!r:.200}.")
+    if name in FUNCTION_SETTINGS:
+        value = wrap_functions(value)
+    try:
+        converted = convert(field.type, value)
+    except ValueError:
+        raise InputError(f"{name} must be {describe(field.type)}, not {value!r:.200}.") from None
     for bound, limit in field.metadata["bounds"].items():
         items = converted if isinstance(converted, tuple) else [converted]
         if not all(item is None or _BOUNDS[bound](item, limit) for item in items):
@@ -142,52 +144,20 @@ def _check(name: str, value: Any) -> Any:
     return converted
 
 
-_MISFIT = object()
+def _fits(schema_type: Any, value: Any) -> bool:
+    from jaxrl.config.validation import convert
 
-
-def _convert(kind: Any, value: Any) -> Any:
-    """`value` in the canonical form of `kind`, or `_MISFIT`."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, types.UnionType):
-        attempts = (_convert(option, value) for option in arguments)
-        return next((attempt for attempt in attempts if attempt is not _MISFIT), _MISFIT)
-    if origin is Literal:
-        return value if isinstance(value, str) and value in arguments else _MISFIT
-    if origin is tuple:
-        if value is None:
-            return () if arguments[0] is str else _MISFIT
-        listed = value if isinstance(value, list | tuple) else [value]
-        items = tuple(_convert(arguments[0], item) for item in listed)
-        return _MISFIT if _MISFIT in items else items
-    if origin is dict:
-        if (mapping := _as_mapping(value)) is None:
-            return _MISFIT
-        entries = {str(key): _convert(arguments[1], item) for key, item in mapping.items()}
-        return _MISFIT if _MISFIT in entries.values() else entries
-    if kind is Any:  # whatever JSON can hold
-        try:
-            return json.loads(json.dumps(value, allow_nan=False, default=_as_json))
-        except (TypeError, ValueError):
-            return _MISFIT
-    if kind is Function:
-        return value if isinstance(value, str) and re.fullmatch(r".+:\w+", value) else _MISFIT
-    if kind is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if kind in (int, float):
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            return _MISFIT
-        return kind(value) if math.isfinite(value) and kind(value) == value else _MISFIT
-    return value if isinstance(value, kind) else _MISFIT
-
-
-def _as_json(value: Any) -> Any:
-    if (mapping := _as_mapping(value)) is None:
-        raise TypeError(value)
-    return dict(mapping)
+    try:
+        convert(schema_type, value)
+    except ValueError:
+        return False
+    return True
 
 
 def _check_together(config: Config) -> None:
-    reward, mesh = config.reward, config.mesh
+    """Check the rules that a setting's type and bounds cannot express."""
+    reward = config.reward
+    mesh = config.mesh
     if not reward.functions:
         raise InputError("reward.functions is empty; name at least one reward.")
     if reward.weights is not None and len(reward.weights) != len(reward.functions):

@@ -1,4 +1,4 @@
-"""What the paths in a config point to."""
+"""Make the paths in a config absolute."""
 
 import glob
 import os
@@ -6,41 +6,41 @@ from typing import Any
 
 from jaxrl.config.parse import flatten, updated
 from jaxrl.config.rows import is_placeholder
-from jaxrl.config.schema import FUNCTION_SETTINGS, PATH_SETTINGS, Config, Paths
-from jaxrl.storage.bucket import BUCKET_PREFIX
-from jaxrl.storage.paths import EXAMPLE_PREFIX, locate_on_disk
+from jaxrl.config.schema import FUNCTION_SETTINGS, PATH_SETTINGS, Config
+from jaxrl.storage.paths import BUCKET_PREFIX, EXAMPLE_PREFIX, locate_on_disk
 
 
 def absolutize_paths(config: Config) -> Config:
     """Make relative paths absolute, so that a stored config works from any directory."""
-
-    def absolute(path: str) -> str:
-        if path.startswith((EXAMPLE_PREFIX, BUCKET_PREFIX)) or locate_on_disk(path).is_absolute():
-            return path
-        if os.path.exists(path):
-            return os.path.abspath(path)
-        return (
-            os.path.join(glob.escape(os.getcwd()), path)
-            if glob.glob(path, recursive=True)
-            else path
-        )
-
-    def each(paths: Paths) -> Paths:
-        return tuple(path if is_placeholder(path) else absolute(path) for path in paths)
-
-    def function(spec: str) -> str:
-        file, _, name = spec.rpartition(":")
-        prefix = next((p for p in ("trl:", "verl:") if file.startswith(p)), "")
-        file = file.removeprefix(prefix)
-        return f"{prefix}{absolute(file)}:{name}" if file.endswith(".py") else spec
-
-    def anchored(name: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: each(paths) for key, paths in value.items()}
-        one = function if name in FUNCTION_SETTINGS else absolute
-        if isinstance(value, tuple):
-            return each(value) if name.startswith("data.") else tuple(map(one, value))
-        return value and one(value)
-
     values = flatten(config)
-    return updated(config, {n: anchored(n, values[n]) for n in PATH_SETTINGS + FUNCTION_SETTINGS})
+    names = PATH_SETTINGS + FUNCTION_SETTINGS
+    return updated(config, {name: _absolute_value(name, values[name]) for name in names})
+
+
+def _absolute_value(setting: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _absolute_value(setting, item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_absolute_value(setting, item) for item in value)
+    if not value or is_placeholder(value):
+        return value
+    return _absolute_function(value) if setting in FUNCTION_SETTINGS else _absolute_path(value)
+
+
+def _absolute_function(spec: str) -> str:
+    source, _, name = spec.rpartition(":")
+    if not source.endswith(".py"):
+        return spec
+    trainer = next((prefix for prefix in ("trl:", "verl:") if source.startswith(prefix)), "")
+    return f"{trainer}{_absolute_path(source.removeprefix(trainer))}:{name}"
+
+
+def _absolute_path(path: str) -> str:
+    """The absolute form of a path or glob. What matches no file stays: it may be a hub name."""
+    if path.startswith((EXAMPLE_PREFIX, BUCKET_PREFIX)) or locate_on_disk(path).is_absolute():
+        return path
+    if os.path.exists(path):
+        return os.path.abspath(path)
+    if glob.glob(path, recursive=True):
+        return os.path.join(glob.escape(os.getcwd()), path)
+    return path

@@ -7,10 +7,12 @@ _HEAD = """\
 # Settings
 
 Generated from `jaxrl/config/schema.py` by `make docs`. Sizes are global unless their name says
-otherwise. [usage.md](usage.md) shows how to set them."""
+otherwise. [usage.md](usage.md) shows how to set them. In Python, a setting that names a function
+also takes [the function itself](rewards.md#functions-as-values)."""
 
 
 def render() -> str:
+    """The page as Markdown: a table for each section, and one of the presets."""
     lines = [_HEAD]
     for section in SECTIONS:
         lines += [
@@ -31,8 +33,12 @@ def render() -> str:
         "|---|---|",
     ]
     for name, preset in PRESETS.items():
-        shown = {k: v.__doc__ if callable(v) else repr(v) for k, v in preset.items()}
-        lines.append(f"| `{name}` | {', '.join(f'`{k}={v}`' for k, v in shown.items())} |")
+        # A value that depends on other settings is a function, with its formula as its docstring.
+        assignments = [
+            f"`{setting}={value.__doc__ if callable(value) else repr(value)}`"
+            for setting, value in preset.items()
+        ]
+        lines.append(f"| `{name}` | {', '.join(assignments)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -9,7 +9,10 @@ from jaxrl.errors import InputError
 
 
 class GivenRows(str):
-    """A placeholder that carries the rows. Compared, stored or pickled, it is only its text."""
+    """A setting's text, `<N rows from Python>`, that carries the rows themselves.
+
+    Compared, stored or pickled, it is only its text. Copying it does not copy the rows.
+    """
 
     rows: Any
 
@@ -26,6 +29,7 @@ class GivenRows(str):
 
 
 def is_placeholder(path: str) -> bool:
+    """Whether `path` is a `GivenRows`, or the text that is left of one in a stored config."""
     return bool(re.fullmatch(r"<\d+ rows from Python>", path))
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NewType
 
 Paths = tuple[str, ...]
 Function = NewType("Function", str)
-"""`file.py:function` or `module:function`."""
+"""`file.py:function`, `module:function`, or a function from Python as a `GivenFunction`."""
 PROMPT_FIELD = "{prompt}"
 PATH_SETTINGS = (
     "model.path",
@@ -31,21 +31,30 @@ def setting(default: Any, doc: str, **bounds: float) -> Any:
 
 @dataclass(frozen=True)
 class RunConfig:
-    seed: int = setting(0, "The one source of randomness.", at_least=0, below=2**32)
+    """The seed, and when the run ends."""
+
+    seed: int = setting(
+        0, "The seed from which all of a run's randomness comes.", at_least=0, below=2**32
+    )
     max_steps: int | None = setting(
         None, "The run ends at this step or at `max_epochs`, whichever comes first.", at_least=1
     )
     max_epochs: int | None = setting(
-        None, "Passes over the training rows. With neither limit, one.", at_least=1
+        None,
+        "The most passes over the training rows. With neither limit set, the run makes one.",
+        at_least=1,
     )
 
     @property
     def epoch_limit(self) -> int | None:
+        """The most epochs that the run makes; None if only `max_steps` ends it."""
         return 1 if self.max_steps is None and self.max_epochs is None else self.max_epochs
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The model to start from, how it computes, and its LoRA adapter."""
+
     path: str | None = setting(
         None,
         "A Hugging Face folder (local or gs://), a hub name, or a run's workdir or checkpoint.",
@@ -57,13 +66,18 @@ class ModelConfig:
         None, "The compute type. By default bfloat16 on accelerators and float32 on CPU."
     )
     kernels: Literal["auto", "xla"] = setting(
-        "auto", "Attention by the platform's own kernels, or by plain XLA, the reference."
+        "auto",
+        "The attention kernels: `auto` takes the platform's own, and `xla` the plain reference.",
     )
     remat: bool = setting(
-        False, "Recompute each layer in the backward pass: less memory, more arithmetic."
+        False, "Gradient checkpointing: recompute each layer in the backward pass, to save memory."
     )
-    lora_rank: int = setting(0, "0 trains all weights; more trains a LoRA adapter.", at_least=0)
-    lora_alpha: float = setting(32.0, "The adapter is scaled by this over its rank.", above=0)
+    lora_rank: int = setting(
+        0, "The rank of a LoRA adapter to train. 0 trains all weights instead.", at_least=0
+    )
+    lora_alpha: float = setting(
+        32.0, "The adapter's output is scaled by `lora_alpha / lora_rank`.", above=0
+    )
     lora_targets: tuple[str, ...] = setting(
         ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
         "The projections of each layer that get an adapter.",
@@ -78,11 +92,17 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
+    """The rows to train and evaluate on, and how a row becomes a prompt."""
+
     train: Paths = setting(
-        (), "A path or glob, local or gs://, or a list of them; from Python also rows. See data.md."
+        (),
+        "The training rows: a path or glob, local or gs://, or a list of them. From Python, also "
+        "the rows themselves. See data.md.",
     )
     eval: Paths | dict[str, Paths] = setting(
-        (), "Like `train`, or a map from names to such, which adds `eval/<name>/...` metrics."
+        (),
+        "The evaluation rows, given like `train`. A map from names to several sets adds "
+        "`eval/<name>/...` metrics.",
     )
     prompt_key: str | None = setting(
         None, "A dotted path to a row's prompt. By default the usual names are recognised."
@@ -94,16 +114,23 @@ class DataConfig:
         None, "The system message of every prompt that has none of its own."
     )
     prompt_template: str | None = setting(
-        None, "Text around each prompt, which `{prompt}` stands for. Other braces stay as they are."
+        None,
+        "Text to put around each prompt, with `{prompt}` in the prompt's place. Other braces stay "
+        "as they are.",
     )
-    shuffle: bool = setting(True, "A new order each epoch. False keeps the files' order.")
+    shuffle: bool = setting(
+        True, "Draw the rows in a new order each epoch. False keeps the files' order."
+    )
     max_prompt_tokens: int | None = setting(
         None,
-        "With the chat template; for `sft`, with the replies. By default what the context leaves.",
+        "The longest prompt, counted with its chat template, and for `sft` with its responses. By "
+        "default the model's context, less the room for a response.",
         at_least=1,
     )
     long_prompts: Literal["refuse", "drop"] = setting(
-        "refuse", "A longer prompt is an error, or is left out and counted. It is never cut."
+        "refuse",
+        "What to do with a prompt over `max_prompt_tokens`: `refuse` is an error, and `drop` "
+        "leaves the row out and counts it. A prompt is never cut.",
     )
 
     @property
@@ -116,46 +143,59 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class RolloutConfig:
-    prompts_per_step: int = setting(8, "Groups in a step; for `sft`, conversations.", at_least=1)
+    """How each step's samples or episodes are generated and collected."""
+
+    prompts_per_step: int = setting(
+        8,
+        "The prompts that a step trains on, each with its group of samples. For `sft`, "
+        "conversations.",
+        at_least=1,
+    )
     samples_per_prompt: int = setting(
-        8, "Samples in a group. A group's baseline needs two or more.", at_least=1
+        8,
+        "The samples in a prompt's group. An advantage that compares them needs two or more.",
+        at_least=1,
     )
     max_new_tokens: int = setting(
         256, "The longest response, or turn of an episode, with its stop token.", at_least=1
     )
-    temperature: float = setting(1.0, "Divides the logits. 0 is greedy.", at_least=0)
+    temperature: float = setting(1.0, "The sampling temperature. 0 is greedy.", at_least=0)
     top_p: float | None = setting(
         None,
-        "Choose among the likeliest tokens that hold this much probability.",
+        "Sample only from the likeliest tokens that together have this probability.",
         above=0,
         at_most=1,
     )
     top_k: int | None = setting(
-        None, "Choose among this many likeliest tokens. 0 is no limit.", at_least=0
+        None, "Sample only from this many likeliest tokens. 0 is no limit.", at_least=0
     )
     stop_strings: tuple[str, ...] = setting(
         (), "A response ends with the token that completes one of these; the text keeps it."
     )
     slots_per_replica: int | None = setting(
         None,
-        "The most samples that one copy of the sampler decodes at once. Automatic by default.",
+        "The most samples that a replica (one copy of the sampler's weights) decodes at once. "
+        "Automatic by default.",
         at_least=1,
     )
     cache_tokens_per_replica: int | None = setting(
         None,
-        "The size of that copy's KV cache. By default what an accelerator's memory allows; on a "
+        "The size of each replica's KV cache. By default what an accelerator's memory allows; on a "
         "CPU up to 2 GiB, of which only the part in use is taken.",
         at_least=1,
     )
     prompts_in_flight: int | None = setting(
         None,
-        "Groups admitted at a time. Above `prompts_per_step`, the default, it is asynchronous.",
+        "The groups that are sampled at a time; by default `prompts_per_step`. With more, "
+        "collection is asynchronous: the groups that a step does not take carry over to the next "
+        "(partial rollouts).",
         at_least=1,
     )
     round_tokens: int | None = setting(
         None,
-        "How far every admitted sample advances before finished groups are taken. By default "
-        "`max_new_tokens`; if asynchronous, a sixteenth of it.",
+        "The tokens that each sample in flight gains in a round, after which finished groups are "
+        "collected. By default `max_new_tokens`, or a sixteenth of it if collection is "
+        "asynchronous.",
         at_least=1,
     )
     max_staleness_updates: int | None = setting(
@@ -165,62 +205,84 @@ class RolloutConfig:
         at_least=0,
     )
     drop_uniform_groups: bool | None = setting(
-        None, "Dynamic sampling: drop groups whose rewards are all equal, and refill."
+        None,
+        "Dynamic sampling: drop each group whose rewards are all equal, and draw another prompt.",
     )
     group_filter: Function | None = setting(
-        None, "`keep(rewards, samples)`: a group is dropped and replaced unless this is true."
+        None,
+        "A function `keep(rewards, samples)`. A group for which it returns False is dropped, and "
+        "another prompt is drawn.",
     )
     max_refills: int = setting(
         8,
-        "One step may replace this many times `prompts_in_flight` dropped or failed groups.",
+        "To replace dropped or failed groups, a step may draw up to `max_refills * "
+        "prompts_in_flight` more prompts.",
         at_least=0,
     )
     agent: Function | None = setting(
-        None, "`async def agent(episode)`: each sample is its episode. See agents.md."
+        None,
+        "A function `async def agent(episode)`. Each sample is then a multi-turn episode, and the "
+        "function returns its reward. See agents.md.",
     )
     endpoint: bool = setting(
         False, "Give each episode an OpenAI-compatible URL and key (extra `agents`)."
     )
-    max_turns: int = setting(16, "The most replies in an episode.", at_least=1, at_most=2000)
+    max_turns: int = setting(
+        16, "The most responses that the policy gives in an episode.", at_least=1, at_most=2000
+    )
     max_context_tokens: int | None = setting(
         None,
-        "The most that one turn reads and writes, in an episode or in `serve`. By default 4,096 or "
-        "twice `max_new_tokens`, if the model's context allows.",
+        "The most tokens of one turn's prompt and response together, in an episode or in `serve`. "
+        "By default the larger of 4,096 and twice `max_new_tokens`, within the model's context.",
         at_least=2,
     )
     agent_timeout_seconds: float = setting(
         600.0,
-        "An episode's own time, without its waits for the policy. After that it is unscored.",
+        "The time that an episode's agent may take, not counting its waits for the policy. After "
+        "that the episode is unscored.",
         above=0,
     )
 
     def groups_at_once(self, size: int) -> int:
-        """How many groups of this size hold no more samples than training has in flight."""
+        """How many groups of `size` samples fit in the samples that training has in flight."""
         groups = self.prompts_in_flight or self.prompts_per_step
         return max(1, groups * self.samples_per_prompt // size)
 
 
 @dataclass(frozen=True)
 class RewardConfig:
+    """The reward functions, and the processes that run them."""
+
     functions: tuple[str, ...] = setting(
-        ("exact",), "Built-in names, `file.py:function` or `module:function`; see rewards.md."
+        ("exact",),
+        "The reward functions: built-in names, `file.py:function` or `module:function`. From "
+        "Python, also the functions themselves. See rewards.md.",
     )
-    weights: tuple[float, ...] | None = setting(None, "One per function; 1 each by default.")
+    weights: tuple[float, ...] | None = setting(
+        None, "Each function's weight in the sum that is the reward; 1 by default."
+    )
     answer_pattern: str | None = setting(
-        None, "For `regex`: its last match, or that match's first group, must be the answer."
+        None,
+        "The regular expression of the `regex` reward. Its last match, or that match's first "
+        "group, must be the answer.",
     )
     format_pattern: str = setting(
         r"\s*<think>.*?</think>\s*<answer>.*?</answer>\s*",
-        "For `format`: the whole completion must match this.",
+        "The regular expression of the `format` reward. The whole completion must match it.",
     )
     max_unscored_share: float = setting(
         0.5, "A step with a larger share of unscored samples stops the run.", at_least=0, at_most=1
     )
     timeout_seconds: float = setting(
-        60.0, "The time for one sample, after which it is unscored.", above=0, at_most=1e6
+        60.0,
+        "The time that scoring one sample may take. After that the sample is unscored.",
+        above=0,
+        at_most=1e6,
     )
     workers_per_host: int | None = setting(
-        None, "Scoring processes. By default half the cores, at most 8.", at_least=1
+        None,
+        "The processes that run reward functions. By default half the cores, at most 8.",
+        at_least=1,
     )
 
 
@@ -233,11 +295,17 @@ Surrogate = Literal["clipped", "sequence_clipped", "cispo", "reinforce"]
 
 @dataclass(frozen=True)
 class AlgorithmConfig:
-    name: Preset = setting("grpo", "A preset, which fills the settings left at None.")
+    """The advantage and the loss. A preset fills the settings that are left at None."""
+
+    name: Preset = setting(
+        "grpo", "The algorithm. It is a [preset](#presets), which fills the settings left at None."
+    )
     advantage: Advantage | Function | None = setting(
         None, "How rewards become advantages. algorithms.md has the formulas of this section."
     )
-    surrogate: Surrogate | Function | None = setting(None, "A token's policy-gradient loss.")
+    surrogate: Surrogate | Function | None = setting(
+        None, "The policy-gradient loss of a token, from its probability ratio and its advantage."
+    )
     clip_low: float | None = setting(
         None, "The probability ratio is clipped at 1 minus this.", at_least=0, at_most=1
     )
@@ -248,33 +316,55 @@ class AlgorithmConfig:
         None, "With a negative advantage, the ratio is also clipped at this.", above=1
     )
     aggregation: Literal["sequence_mean", "token_mean", "fixed_length"] | None = setting(
-        None, "A sample's loss is divided by its length, the mean length, or `normaliser_tokens`."
+        None,
+        "What the sum of a sample's token losses is divided by: its own length (`sequence_mean`), "
+        "the samples' mean length (`token_mean`), or `normaliser_tokens` (`fixed_length`).",
     )
     normaliser_tokens: int | None = setting(
-        None, "For `fixed_length`. By default `rollout.max_new_tokens`.", at_least=1
+        None,
+        "The divisor of the `fixed_length` aggregation. By default `rollout.max_new_tokens`.",
+        at_least=1,
     )
     correction: Literal["truncate_carried", "truncate", "mask", "none"] = setting(
         "truncate_carried",
-        "Weighs the loss by the trainer's probability over the sampler's: for carried-over tokens "
-        "only, or for all.",
+        "Importance sampling: weigh a token's loss by the trainer's probability over the "
+        "sampler's. `truncate` caps that ratio, and `mask` drops the loss where it is out of "
+        "bounds. `truncate_carried` is `truncate` for only the tokens that were sampled in an "
+        "earlier step.",
     )
     correction_level: Literal["token", "sequence"] = setting(
-        "token", "Each token's own ratio, or the product over its sample."
+        "token",
+        "Whether the correction takes each token's own ratio, or the product over its sample.",
     )
-    correction_high: float = setting(2.0, "A larger ratio is truncated or masked.", at_least=1)
-    correction_low: float = setting(0.5, "A smaller ratio is masked.", at_least=0, at_most=1)
-    kl_weight: float = setting(0.0, "The weight of the KL to the starting model.", at_least=0)
-    kl_estimator: Literal["k1", "k2", "k3"] | None = setting(None, "How a token estimates the KL.")
+    correction_high: float = setting(
+        2.0, "The correction truncates or masks a ratio above this.", at_least=1
+    )
+    correction_low: float = setting(
+        0.5, "The `mask` correction masks a ratio below this.", at_least=0, at_most=1
+    )
+    kl_weight: float = setting(
+        0.0,
+        "The weight of the KL penalty to the starting model, which is the reference.",
+        at_least=0,
+    )
+    kl_estimator: Literal["k1", "k2", "k3"] | None = setting(
+        None, "The per-token estimator of that KL."
+    )
     entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
     mask_truncated: bool = setting(
         False, "A sample that hits the length limit counts in the baseline, but has no loss."
     )
     overlong_tokens: int | None = setting(
-        None, "A penalty grows over this many tokens before the length limit. 0 is off.", at_least=0
+        None,
+        "DAPO's overlong penalty grows over this many tokens before `rollout.max_new_tokens`. 0 "
+        "turns it off.",
+        at_least=0,
     )
-    overlong_penalty: float = setting(1.0, "What that penalty reaches at the limit.", at_least=0)
+    overlong_penalty: float = setting(
+        1.0, "The overlong penalty of a response that reaches the length limit.", at_least=0
+    )
     teacher_path: str | None = setting(
-        None, "A model to distil, named as in `model.path`, with the same tokenizer."
+        None, "The teacher to distil from, named as in `model.path`. It needs the same tokenizer."
     )
     teacher_weight: float = setting(1.0, "The weight of the reverse KL to the teacher.", above=0)
 
@@ -285,7 +375,7 @@ class AlgorithmConfig:
 
     @property
     def min_scored(self) -> int:
-        """A group with fewer scored samples has no baseline, and fails."""
+        """The scored samples that a group needs for its baseline. With fewer, it fails."""
         if self.advantage in ("one", "zero"):
             return 0
         return 2 if self.advantage in ("group_std", "group_mean", "leave_one_out") else 1
@@ -293,10 +383,14 @@ class AlgorithmConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """The optimizer, its learning rate schedule, and how a step is split into updates."""
+
     function: Function | None = setting(
-        None, "In AdamW's place: from a rate to an Optax optimizer, such as `optax:lion`."
+        None,
+        "A function from a learning rate to an Optax optimizer, such as `optax:lion`. It replaces "
+        "AdamW.",
     )
-    learning_rate: float = setting(1e-6, "The peak rate.", at_least=0)
+    learning_rate: float = setting(1e-6, "The peak learning rate.", at_least=0)
     warmup_updates: int = setting(0, "The rate rises linearly over this many updates.", at_least=0)
     decay: Literal["constant", "linear", "cosine"] = setting(
         "constant", "How the rate falls after the warm-up."
@@ -312,52 +406,84 @@ class OptimizerConfig:
     beta1: float = setting(0.9, "Adam's decay of the mean.", at_least=0, below=1)
     beta2: float = setting(0.999, "Adam's decay of the second moment.", at_least=0, below=1)
     epsilon: float = setting(1e-8, "Added to Adam's denominator.", above=0)
-    weight_decay: float = setting(0.0, "Decoupled; on matrices only.", at_least=0)
+    weight_decay: float = setting(
+        0.0, "AdamW's decoupled weight decay. It applies to matrices only.", at_least=0
+    )
     max_grad_norm: float | None = setting(
         1.0, "The gradient is scaled down to this global norm. None turns that off.", above=0
     )
     minibatches_per_step: int = setting(
-        1, "A step's groups are dealt into this many parts, with an update for each.", at_least=1
+        1,
+        "A step's groups are split into this many minibatches, with an update for each.",
+        at_least=1,
     )
-    passes_per_step: int = setting(1, "How often each minibatch is trained on.", at_least=1)
+    passes_per_step: int = setting(
+        1, "How many times each minibatch is trained on (PPO epochs).", at_least=1
+    )
     micro_batch_tokens_per_shard: int | None = setting(
-        None, "Bounds memory and never changes the update. Automatic by default.", at_least=1
+        None,
+        "The tokens that one shard of the batch takes in a forward and backward pass. It bounds "
+        "memory and never changes the update. Automatic by default.",
+        at_least=1,
     )
 
     def updates(self, groups: int) -> int:
-        """Those of a step with this many groups."""
+        """The number of optimizer updates in a step with this many groups."""
         return min(self.minibatches_per_step, groups) * self.passes_per_step
 
 
 @dataclass(frozen=True)
 class EvalConfig:
+    """When and how the model is evaluated on `data.eval`."""
+
     every_steps: int | None = setting(
-        None, "With `data.eval`, step 0 and the last step are always evaluated.", at_least=1
+        None,
+        "The steps between evaluations. With `data.eval`, step 0 and the last step are always "
+        "evaluated.",
+        at_least=1,
     )
-    temperature: float = setting(0.0, "0 is greedy. Top-p and top-k do not apply.", at_least=0)
+    temperature: float = setting(
+        0.0, "The sampling temperature. 0 is greedy. Top-p and top-k do not apply.", at_least=0
+    )
     samples_per_prompt: int = setting(1, "Samples for each evaluation row.", at_least=1)
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every_steps: int | None = setting(100, "The last step is always saved.", at_least=1)
+    """When checkpoints are saved, and how many are kept."""
+
+    every_steps: int | None = setting(
+        100, "The steps between checkpoints. The last step is always saved.", at_least=1
+    )
     every_seconds: float | None = setting(
         None, "Also save after the first step that ends this long after the last save.", above=0
     )
-    keep: int | None = setting(2, "How many of the newest to keep. None keeps all.", at_least=1)
+    keep: int | None = setting(
+        2, "How many of the newest checkpoints to keep. None keeps all.", at_least=1
+    )
 
 
 @dataclass(frozen=True)
 class MeshConfig:
+    """The sizes of the device mesh's axes."""
+
     data: int | None = setting(
         None,
-        "Copies of the weights; by default one per TPU slice. One axis may be -1, for the rest.",
+        "Data parallelism: the copies of the weights; by default one per TPU slice. One of the "
+        "three axes may be -1, which takes the remaining devices.",
         at_least=-1,
     )
     fsdp: int | None = setting(
-        None, "Shards of the weights. By default the rest, or 1 if another axis is -1.", at_least=-1
+        None,
+        "FSDP: the shards of each copy. By default the remaining devices, or 1 if another axis is "
+        "-1.",
+        at_least=-1,
     )
-    tensor: int = setting(1, "Devices that split the heads, MLP and vocabulary.", at_least=-1)
+    tensor: int = setting(
+        1,
+        "Tensor parallelism: the devices that split the heads, the MLP and the vocabulary.",
+        at_least=-1,
+    )
     sampler_tensor: int | None = setting(
         None,
         "Devices that share one copy of the sampler's weights. Automatic by default.",
@@ -367,10 +493,14 @@ class MeshConfig:
 
 @dataclass(frozen=True)
 class LogConfig:
-    samples: bool = setting(False, "True writes every sample; false, four groups a step.")
+    """What a run records besides its metrics, and where else the metrics go."""
+
+    samples: bool = setting(
+        False, "True writes every sample to `samples/`. False writes four groups a step."
+    )
     profile_steps: tuple[int, ...] = setting(
         (),
-        "Trace these steps on the first host, to `profile/` in the workdir.",
+        "The steps to profile on the first host. The traces go to `profile/` in the workdir.",
         at_least=1,
     )
     wandb_project: str | None = setting(
@@ -401,9 +531,13 @@ class Config:
 
     @property
     def updates_per_step(self) -> int:
+        """The number of optimizer updates in a full step."""
         return self.optimizer.updates(self.rollout.prompts_per_step)
 
     def planned_updates(self, groups: int) -> int:
-        """Those that train this many groups, of which the last step may have fewer."""
+        """The number of optimizer updates that train this many groups, in steps.
+
+        The last step takes the groups that are left, and may make fewer updates.
+        """
         steps, rest = divmod(groups, self.rollout.prompts_per_step)
         return steps * self.updates_per_step + self.optimizer.updates(rest)

@@ -13,10 +13,14 @@ from jaxrl.types import Messages, Prompt, Turn
 
 
 class ConversationSet(PromptSet):
-    """Prompts with `turns`. A row's length is that of its longest turn, with what it reads."""
+    """The rows of a supervised run, as prompts with `turns`.
+
+    A row's length is that of its longest turn: the tokens that it reads plus those it trains.
+    """
 
     _READER = ConversationReader
-    _UNIT, _DEFAULT_LIMIT = "conversation", "the model's context"
+    _UNIT = "conversation"
+    _DEFAULT_LIMIT = "the model's context"
 
     def __init__(
         self,
@@ -26,29 +30,43 @@ class ConversationSet(PromptSet):
         max_tokens: int,
         template_arguments: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(patterns, config, tokenizer, max_tokens, True, template_arguments)
+        super().__init__(
+            patterns,
+            config,
+            tokenizer,
+            max_tokens,
+            needs_answers=True,
+            template_arguments=template_arguments,
+        )
 
     def _messages(self, fields: Fields) -> Messages:
         prompt = self._frame(fields)
-        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return [*asked, *fields.replies]
+        opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return [*opening, *fields.replies]
 
-    def _plain(self, fields: Fields) -> tuple[str, str] | None:
-        """The prompt's and the answer's text, if they are all that the model gets."""
+    def _plain_texts(self, fields: Fields) -> tuple[str, str] | None:
+        """The prompt's and the answer's text, if no chat template goes around them."""
         if self._tokenizer.has_template or len(fields.replies) > 1 or not fields.answer:
             return None
         prompt = self._frame(fields)
         return (prompt, fields.answer) if isinstance(prompt, str) else None
 
     def _turns(self, fields: Fields) -> tuple[Turn, ...]:
-        if plain := self._plain(fields):
-            return (plain_turn(self._tokenizer, *plain),)
+        texts = self._plain_texts(fields)
+        if texts:
+            return (plain_turn(self._tokenizer, *texts),)
         arguments = self._arguments | fields.arguments
         return chat_turns(self._tokenizer, self._messages(fields), arguments)
 
     def _tokenize(self, fields: Fields) -> tuple[Prompt, int]:
         turns = self._turns(fields)
-        prompt = Prompt(fields.prompt, fields.answer, fields.row, turns[0].prompt_tokens, turns)
+        prompt = Prompt(
+            content=fields.prompt,
+            answer=fields.answer,
+            row=fields.row,
+            tokens=turns[0].prompt_tokens,
+            turns=turns,
+        )
         return prompt, max(len(turn.prompt_tokens) + len(turn.tokens) for turn in turns)
 
     def _exact_lengths(self, indices: Sequence[int]) -> Iterator[int]:
@@ -56,17 +74,19 @@ class ConversationSet(PromptSet):
 
     def _estimator(self) -> Callable[[Fields], int]:
         estimator = Estimator(self._tokenizer, self._arguments | {"add_generation_prompt": False})
-        shapes: set[tuple[str, ...]] = set()
+        checked_roles: set[tuple[str, ...]] = set()
 
         def estimate(fields: Fields) -> int:
-            if plain := self._plain(fields):
-                return estimator.estimate("".join(plain), {}) + 1
+            texts = self._plain_texts(fields)
+            if texts:
+                return estimator.estimate("".join(texts), {}) + 1  # for the EOS token
             messages = self._messages(fields)
-            shape = tuple([message["role"] for message in messages])
+            roles = tuple([message["role"] for message in messages])
             # A template may accept a conversation and reject the part before one of its turns.
-            if shape in shapes and all(map(is_only_text, messages)):
+            # So the first conversation with each order of roles is tokenized in full.
+            if roles in checked_roles and all(map(is_only_text, messages)):
                 return estimator.estimate(messages, fields.arguments)
-            shapes.add(shape)
+            checked_roles.add(roles)
             return self._tokenize(fields)[1]
 
         return estimate

@@ -5,18 +5,17 @@ import gzip
 import marshal
 import os
 import re
-import tempfile
 import zlib
 from array import array
 from collections.abc import Collection, Iterable, Iterator
+from json import detect_encoding
 from pathlib import Path
 from typing import IO, Any
 
 from jaxrl.data.formats import json, table, text
 from jaxrl.data.formats.record import Record
 from jaxrl.errors import InputError, RunError
-from jaxrl.storage.bucket import BucketPath
-from jaxrl.storage.paths import Location
+from jaxrl.storage.paths import Location, is_in_bucket, on_disk
 
 _HEAD_BYTES = 2**16
 _UNREADABLE = {
@@ -30,16 +29,25 @@ _UNREADABLE = {
     b"version https://git-lfs": "a Git LFS pointer",
 }
 _FREE_JSON = re.compile(r"\[|\{\s*[\r\n]")
+"""The start of JSON that is not one row to a line: an array, or an indented object."""
+_GZIP_SIGNATURE = b"\x1f\x8b"
 
 
 class RowFile:
-    """Local UTF-8 JSONL is read where it lies. Any other file's rows are copied to `scratch`."""
+    """One data file, with an index of where each of its rows lies.
+
+    Local UTF-8 JSONL is read in place. Any other file's rows are copied to `scratch`.
+    """
 
     def __init__(self, path: Location, scratch: IO[bytes], prompt_keys: Collection[str]) -> None:
-        self._path, self._scratch = path, scratch
-        self._format, self._in_place = "jsonl", False
+        self._path = path
+        self._scratch = scratch
+        self._format = "jsonl"
+        self._in_place = False
         self._offsets = array("Q")
-        self._sizes, self._lines, self._checksums = array("I"), array("I"), array("I")
+        self._sizes = array("I")
+        self._lines = array("I")
+        self._checksums = array("I")
         try:
             with _open(path) as file:
                 for line, offset, data in self._locate(file, prompt_keys):
@@ -55,9 +63,11 @@ class RowFile:
         self._is_json = self._format in ("json", "jsonl")
 
     def _locate(self, file: IO[bytes], keys: Collection[str]) -> Iterator[tuple[int, int, bytes]]:
-        name, head = str(self._path), file.read(_HEAD_BYTES)
+        """Detect the format, and yield each row's line number, offset and bytes."""
+        name = str(self._path)
+        head = file.read(_HEAD_BYTES)
         file.seek(0)
-        encoding = text.detect_encoding(head)
+        encoding = detect_encoding(head)
         self._format = _detect_format(name, head, encoding)
         if self._format == "parquet":
             from jaxrl.data.formats.parquet import read_parquet
@@ -67,8 +77,8 @@ class RowFile:
             return self._copy(table.read_table(text.as_text(file, encoding), name, keys))
         if self._format == "json":
             return self._copy(json.read_json(text.as_text(file, encoding), name))
-        is_as_saved = isinstance(self._path, Path) and not isinstance(file, gzip.GzipFile)
-        self._in_place = is_as_saved and encoding == "utf-8" and b"\n" in head
+        is_as_saved = not is_in_bucket(self._path) and not isinstance(file, gzip.GzipFile)
+        self._in_place = is_as_saved and encoding.startswith("utf-8") and b"\n" in head
         if self._in_place:
             return json.locate_lines(file, name)
         return self._copy(json.read_jsonl(text.as_text(file, encoding), name))
@@ -83,6 +93,7 @@ class RowFile:
         return len(self._offsets)
 
     def where(self, index: int) -> str:
+        """The row's place, for an error message."""
         line = "" if self._format == "parquet" else f":{self._lines[index]}"
         row = f", row {index + 1}" if self._format in ("json", "parquet") else ""
         return f"{self._path}{line}{row}"
@@ -91,6 +102,7 @@ class RowFile:
         return map(json.parse if self._is_json else marshal.loads, self._read(indices))
 
     def as_spelled(self, index: int) -> dict[str, Any]:
+        """The row with each JSON number as its text, so that 1.50 stays 1.50."""
         (data,) = self._read([index])
         return json.parse_as_spelled(data) if self._is_json else marshal.loads(data)
 
@@ -111,12 +123,13 @@ class RowFile:
 
 @contextlib.contextmanager
 def _open(path: Location) -> Iterator[Any]:
-    with contextlib.ExitStack() as stack:
-        if isinstance(path, BucketPath):
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxrl-"))
-            path.download(path := Path(folder) / "rows")
-        file = stack.enter_context(path.open("rb"))
-        yield stack.enter_context(gzip.open(file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    """The file's bytes, downloaded and unzipped if need be."""
+    with on_disk(path) as local, local.open("rb") as file:
+        if file.peek(2)[:2] == _GZIP_SIGNATURE:
+            with gzip.open(file) as unzipped:
+                yield unzipped
+        else:
+            yield file
 
 
 def _detect_format(name: str, head: bytes, encoding: str) -> str:

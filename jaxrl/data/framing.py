@@ -6,7 +6,7 @@ from jaxrl.types import Messages
 
 
 def frame(prompt: str | Messages, config: DataConfig, has_template: bool) -> str | Messages:
-    """With `data.prompt_template` and `data.system_prompt` applied."""
+    """The prompt with `data.prompt_template` and `data.system_prompt` applied."""
     if config.prompt_template:
         prompt = _fill(config.prompt_template, prompt)
     if not config.system_prompt:
@@ -21,10 +21,11 @@ def frame(prompt: str | Messages, config: DataConfig, has_template: bool) -> str
 
 
 def _fill(template: str, prompt: str | Messages) -> str | Messages:
+    """Put the template around the text, or around the last message of the user's."""
     if isinstance(prompt, str):
         return template.replace(PROMPT_FIELD, prompt)
-    for at, message in reversed(list(enumerate(prompt))):
+    for index, message in reversed(list(enumerate(prompt))):
         if message["role"] == "user" and isinstance(message.get("content"), str):
             filled = {**message, "content": _fill(template, message["content"])}
-            return [*prompt[:at], filled, *prompt[at + 1 :]]
+            return [*prompt[:index], filled, *prompt[index + 1 :]]
     raise InputError("the prompt has no user's message for data.prompt_template")

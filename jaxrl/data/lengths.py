@@ -1,7 +1,8 @@
-"""The lengths of many prompts, without tokenizing each one.
+"""Find the overlong rows of a large set without tokenizing every row.
 
-A tokenizer rarely joins text across a space, so a prompt has about the tokens of its words and of
-its chat template. Both repeat from row to row, and are tokenized once.
+A tokenizer rarely joins text across a space, so a prompt has about the tokens of its words plus
+those of its chat template. Both repeat from row to row, and are tokenized once. The estimates
+choose which rows to tokenize; a row is refused or dropped only on its true length.
 """
 
 import json
@@ -16,79 +17,102 @@ from jaxrl.tokenization.tokenizer import Tokenizer
 from jaxrl.types import Messages
 
 _CHECKED_ROWS = 2048
-_KEPT_WORDS, _KEPT_WORD_LENGTH, _KEPT_SHAPES = 500_000, 48, 256
+_MAX_CACHED_WORDS = 500_000
+_MAX_CACHED_WORD_LENGTH = 48
+_MAX_CACHED_OVERHEADS = 256
 
 
 class _WordLengths(dict[str, int]):
+    """A cache of each word's number of tokens, filled as words are looked up."""
+
     def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any]) -> None:
-        self._tokenizer, self._arguments = tokenizer, arguments
-        self._lead = len(tokenizer.encode(["a"])[0])
+        self._tokenizer = tokenizer
+        self._arguments = arguments
+        self._prefix_tokens = len(tokenizer.encode(["a"])[0])
 
     def __missing__(self, word: str) -> int:
         text = f"a {word}"  # the start of a text is tokenized differently
         self._tokenizer.render(text, self._arguments)  # refuses what the model cannot read
-        length = max(1, len(self._tokenizer.encode([text])[0]) - self._lead)
-        if len(word) <= _KEPT_WORD_LENGTH and len(self) < _KEPT_WORDS:
+        length = max(1, len(self._tokenizer.encode([text])[0]) - self._prefix_tokens)
+        if len(word) <= _MAX_CACHED_WORD_LENGTH and len(self) < _MAX_CACHED_WORDS:
             self[word] = length
         return length
 
 
 class Estimator:
+    """Estimates a prompt's tokens as those of its words plus those of the chat template."""
+
     def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any]) -> None:
-        self._tokenizer, self._arguments = tokenizer, arguments
+        self._tokenizer = tokenizer
+        self._arguments = arguments
         self._word_length = _WordLengths(tokenizer, arguments).__getitem__
         self._overheads: dict[object, int] = {}
 
-    def estimate(self, prompt: str | Messages, own_arguments: dict[str, Any]) -> int:
-        """Raises what rendering would, unless the template objects to a message's very words."""
+    def estimate(self, prompt: str | Messages, row_arguments: dict[str, Any]) -> int:
+        """The prompt's approximate length in tokens.
+
+        It raises what rendering would, unless the template objects to a message's content.
+        """
         if isinstance(prompt, str):
-            roles, text = None, prompt
+            roles = None
+            text = prompt
         elif all(map(is_only_text, prompt)):
             roles = tuple([message["role"] for message in prompt])
             text = " ".join([message["content"] for message in prompt])
         else:
-            return self._exact(prompt, own_arguments)
+            return self._exact(prompt, row_arguments)
         try:
             words = sum(map(self._word_length, text.split(" ")))
-            return words + self._overhead(roles, own_arguments)
-        except InputError:  # about a stand-in; only the prompt itself can tell
-            return self._exact(prompt, own_arguments)
+            return words + self._overhead(roles, row_arguments)
+        except InputError:  # raised for a lone word or a blank prompt; the real one may be fine
+            return self._exact(prompt, row_arguments)
 
-    def _overhead(self, roles: tuple[str, ...] | None, own_arguments: dict[str, Any]) -> int:
-        shape = (roles, json.dumps(own_arguments)) if own_arguments else roles
-        if (overhead := self._overheads.get(shape)) is None:
+    def _overhead(self, roles: tuple[str, ...] | None, row_arguments: dict[str, Any]) -> int:
+        """The tokens that the template puts around messages with these roles."""
+        key = (roles, json.dumps(row_arguments)) if row_arguments else roles
+        overhead = self._overheads.get(key)
+        if overhead is None:
+            # One token of content for each message.
             blank = [{"role": role, "content": "a"} for role in roles] if roles else "a"
-            overhead = self._exact(blank, own_arguments) - len(blank)
-            if len(self._overheads) < _KEPT_SHAPES:
-                self._overheads[shape] = overhead
+            overhead = self._exact(blank, row_arguments) - len(blank)
+            if len(self._overheads) < _MAX_CACHED_OVERHEADS:
+                self._overheads[key] = overhead
         return overhead
 
-    def _exact(self, prompt: str | Messages, own_arguments: dict[str, Any]) -> int:
-        text = self._tokenizer.render(prompt, self._arguments | own_arguments)
+    def _exact(self, prompt: str | Messages, row_arguments: dict[str, Any]) -> int:
+        text = self._tokenizer.render(prompt, self._arguments | row_arguments)
         return len(self._tokenizer.encode([text])[0])
 
 
 def settle(
     estimates: np.ndarray, limit: int, measure: Callable[[Sequence[int]], list[int]]
 ) -> np.ndarray:
-    """Lengths that are exact near `limit`, and whose largest within it covers every row within it.
+    """The rows' lengths: true for those that may be over `limit`, and mostly estimates elsewhere.
 
-    `measure` tokenizes the rows at some rising indices.
+    `measure` tokenizes the rows at some rising indices. The longest row that stays an estimate
+    gets its margin added, so that the largest length covers all rows.
     """
-    lengths, bounds = estimates.copy(), estimates + estimates // 8 + 16
-    estimated = np.ones(len(lengths), bool)
+    lengths = estimates.copy()
+    bounds = estimates + estimates // 8 + 16
+    is_estimate = np.ones(len(lengths), bool)
 
     def make_exact(indices: np.ndarray) -> None:
-        indices = np.sort(indices[estimated[indices]])
-        lengths[indices], estimated[indices] = measure(indices.tolist()), False
+        indices = np.sort(indices[is_estimate[indices]])
+        lengths[indices] = measure(indices.tolist())
+        is_estimate[indices] = False
 
     make_exact(np.flatnonzero(bounds > limit))
-    rest = np.flatnonzero(estimated)
-    make_exact(rest[np.argsort(bounds[rest], kind="stable")[-_CHECKED_ROWS:]])
-    make_exact(rest[:: 1 + len(rest) // _CHECKED_ROWS])
+
+    # Test the margin on the longest of the other rows, and on rows spread over the set.
+    others = np.flatnonzero(is_estimate)
+    by_length = others[np.argsort(bounds[others], kind="stable")]
+    make_exact(by_length[-_CHECKED_ROWS:])
+    make_exact(others[:: 1 + len(others) // _CHECKED_ROWS])
     if (lengths > bounds).any():  # this tokenizer or template does not add up by words
-        make_exact(rest)
-    if len(rest := np.flatnonzero(estimated)):
-        largest = rest[bounds[rest].argmax()]
-        lengths[largest] = bounds[largest]
+        make_exact(others)
+
+    estimated = np.flatnonzero(is_estimate)
+    if len(estimated):
+        longest = estimated[bounds[estimated].argmax()]
+        lengths[longest] = bounds[longest]
     return lengths

@@ -29,10 +29,16 @@ _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 class PromptSet:
-    """Random access to tokenized rows, without the dropped ones. No text stays in memory."""
+    """The rows of some data files, as a sequence of tokenized prompts.
+
+    Rows over `max_tokens` are refused or left out. A row is read and tokenized when it is asked
+    for, so no text stays in memory.
+    """
 
     _READER = RowReader
-    _UNIT, _DEFAULT_LIMIT = "prompt", "the model's context less rollout.max_new_tokens"
+    # For error messages: what a row is, and where the limit comes from unless it is set.
+    _UNIT = "prompt"
+    _DEFAULT_LIMIT = "the model's context less rollout.max_new_tokens"
 
     def __init__(
         self,
@@ -47,11 +53,17 @@ class PromptSet:
         self._readers: dict[Part, RowReader] = collections.defaultdict(
             lambda: self._READER(config.prompt_key, config.answer_key, needs_answers)
         )
-        self._config, self._tokenizer, self._max_tokens = config, tokenizer, max_tokens
+        self._config = config
+        self._tokenizer = tokenizer
+        self._max_tokens = max_tokens
         self._arguments = dict(template_arguments or {})
 
         digest = hashlib.sha256()
-        lengths = self._scan(digest.update)
+
+        def record(fields: Fields) -> None:
+            digest.update(_canonical((fields.row, fields.prompt, fields.stated_answer)).encode())
+
+        lengths = self._scan(record)
         fits = lengths <= max_tokens
         if not fits.any():
             raise InputError(
@@ -61,25 +73,25 @@ class PromptSet:
         self._kept = np.flatnonzero(fits)
         self.dropped = len(lengths) - len(self._kept)
         self.lengths = lengths[fits]
-        """In tokens. Past `EXACT_ROWS` rows most are estimates, but the largest covers them all."""
-        self._longest = int(self.lengths.max())
+        """Each row's tokens, for sizing memory. Past `EXACT_ROWS` rows most are estimates, and
+        the largest has a margin to cover the others."""
 
         if config.system_prompt or config.prompt_template:
             digest.update(_canonical([config.system_prompt, config.prompt_template]).encode())
         if self.dropped:
             digest.update(_canonical(np.flatnonzero(~fits).tolist()).encode())
         self.fingerprint = digest.hexdigest()
-        """Of the rows' values and order, whatever the files' names and formatting."""
+        """A hash of the rows' values and order, whatever the files' names and formatting."""
 
     def __len__(self) -> int:
         return len(self._kept)
 
     def __getitem__(self, index: int) -> Prompt:
         ((prompt, length),) = self._each([self.row_index(index)], self._tokenize)
-        if not 0 < length <= self._longest:
+        if not 0 < length <= self._max_tokens:
             raise RunError(
-                f"{self.where(index)}: the {self._UNIT} has {length} tokens, but the run was "
-                f"shaped for 1 to {self._longest}. Remove the row, or undo any change to it."
+                f"{self.where(index)}: the {self._UNIT} has {length} tokens and may have 1 to "
+                f"{self._max_tokens}. Remove the row, or undo any change to it."
             )
         return prompt
 
@@ -88,6 +100,7 @@ class PromptSet:
         return int(self._kept[index])
 
     def where(self, index: int) -> str:
+        """The row's file and line, for an error message."""
         return self._source.where(self.row_index(index))
 
     def answers(self) -> Iterator[tuple[str, str | None]]:
@@ -95,19 +108,18 @@ class PromptSet:
         for part, indices in self._source.split(self._kept.tolist() if self.dropped else None):
             for index, row in zip(indices, part.rows(indices), strict=True):
                 spelled = functools.partial(part.as_spelled, index)
-                yield (
-                    part.where(index),
-                    self._readers[part].read(row, part.from_arrow, spelled).answer,
-                )
+                fields = self._readers[part].read(row, part.from_arrow, spelled)
+                yield part.where(index), fields.answer
 
     def _each(self, indices: Sequence[int] | None, use: Callable[[Fields], T]) -> Iterator[T]:
-        """`use` on the rows at rising indices, or on all. An error gets its row's place."""
-        for part, within in self._source.split(indices):
-            rows = part.rows(within)
-            for index in within:
+        """Apply `use` to the rows at rising indices, or to all. An error names its row."""
+        for part, part_indices in self._source.split(indices):
+            rows = part.rows(part_indices)
+            for index in part_indices:
                 try:
                     spelled = functools.partial(part.as_spelled, index)
-                    result = use(self._readers[part].read(next(rows), part.from_arrow, spelled))
+                    fields = self._readers[part].read(next(rows), part.from_arrow, spelled)
+                    result = use(fields)
                 except InputError as error:
                     raise InputError(f"{part.where(index)}: {error}.") from error
                 yield result
@@ -119,9 +131,10 @@ class PromptSet:
         return self._tokenizer.render(self._frame(fields), self._arguments | fields.arguments)
 
     def _tokenize(self, fields: Fields) -> tuple[Prompt, int]:
-        """The row, and the length that the limit applies to."""
+        """The row as a prompt, and the length that the limit applies to."""
         (tokens,) = self._tokenizer.encode([self._render(fields)])
-        return Prompt(fields.prompt, fields.answer, fields.row, tokens), len(tokens)
+        prompt = Prompt(content=fields.prompt, answer=fields.answer, row=fields.row, tokens=tokens)
+        return prompt, len(tokens)
 
     def _exact_lengths(self, indices: Sequence[int]) -> Iterator[int]:
         for batch in _batches(self._each(indices, self._render)):
@@ -131,20 +144,27 @@ class PromptSet:
         estimate = Estimator(self._tokenizer, self._arguments).estimate
         return lambda fields: estimate(self._frame(fields), fields.arguments)
 
-    def _scan(self, record: Callable[[bytes], None]) -> np.ndarray:
-        """Check and `record` every row, and give the lengths of all."""
-        count, estimate = len(self._source), self._estimator()
-
-        def visit(fields: Fields) -> int:
-            record(_canonical((fields.row, fields.prompt, fields.stated_answer)).encode())
-            return 0 if count <= EXACT_ROWS else estimate(fields)
-
-        estimates = np.fromiter(self._each(None, visit), np.int32)
+    def _scan(self, record: Callable[[Fields], None]) -> np.ndarray:
+        """Check every row, pass it to `record`, and return the lengths of all."""
+        count = len(self._source)
         if count <= EXACT_ROWS:
+            self._visit_all(record)
             return np.array(self._measure(range(count)), np.int32)
+        estimate = self._estimator()
+
+        def record_and_estimate(fields: Fields) -> int:
+            record(fields)
+            return estimate(fields)
+
+        estimates = np.fromiter(self._each(None, record_and_estimate), np.int32)
         return settle(estimates, self._max_tokens, self._measure)
 
+    def _visit_all(self, visit: Callable[[Fields], None]) -> None:
+        for _ in self._each(None, visit):
+            pass
+
     def _measure(self, indices: Sequence[int]) -> list[int]:
+        """The true lengths of some rows. Refuses an empty row, and an overlong one if told to."""
         lengths: list[int] = []
         for index, length in zip(indices, self._exact_lengths(indices), strict=True):
             if not length or (length > self._max_tokens and self._config.long_prompts == "refuse"):
@@ -158,10 +178,14 @@ class PromptSet:
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch, size = [], 0
+    """The texts in lists of a bounded size, which the tokenizer encodes in parallel."""
+    batch = []
+    size = 0
     for text in texts:
         batch.append(text)
-        if (size := size + len(text) + 64) >= _BATCH_CHARACTERS:
+        size += len(text) + 64  # a short text costs memory too
+        if size >= _BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield batch

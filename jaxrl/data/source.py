@@ -1,12 +1,10 @@
 """The rows of several files and Python sequences, numbered in the order given."""
 
 import bisect
-import glob
 import itertools
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from jaxrl.config.rows import GivenRows, is_placeholder
@@ -14,15 +12,15 @@ from jaxrl.data.files import RowFile
 from jaxrl.data.rows import PROMPT_KEYS
 from jaxrl.data.values import plain
 from jaxrl.errors import InputError
-from jaxrl.storage.bucket import BucketPath
-from jaxrl.storage.paths import Location, locate
+from jaxrl.storage.paths import Location, is_in_bucket, locate, matching_files
 
 
 class RowSequence:
     """Rows from Python, each read when it is needed."""
 
     def __init__(self, given: GivenRows) -> None:
-        self._name, self._rows = str(given), given.rows
+        self._name = str(given)
+        self._rows = given.rows
         self.from_arrow = hasattr(given.rows, "features")
 
     def __len__(self) -> int:
@@ -46,6 +44,8 @@ Part = RowFile | RowSequence
 
 
 class Source:
+    """The rows of all the files and sequences that a setting names, under one numbering."""
+
     def __init__(self, patterns: Sequence[str], prompt_key: str | None) -> None:
         # A file without a name, which not even a killed run leaves behind.
         scratch = tempfile.TemporaryFile(prefix="jaxrl-")  # noqa: SIM115
@@ -63,21 +63,27 @@ class Source:
         return self._starts[-1]
 
     def where(self, index: int) -> str:
-        ((part, (within,)),) = self.split([index])
-        return part.where(within)
+        """The row's place, for an error message."""
+        part, part_indices = next(self.split([index]))
+        return part.where(part_indices[0])
 
     def split(self, indices: Sequence[int] | None) -> Iterator[tuple[Part, Sequence[int]]]:
-        """Rising indices, or all of them, as indices within each part."""
+        """Each part with its share of some rising indices (or of all), counted from its start."""
         if indices is None:
             yield from ((part, range(len(part))) for part in self._parts)
             return
-        for after, run in itertools.groupby(indices, lambda i: bisect.bisect(self._starts, i)):
-            yield self._parts[after - 1], [index - self._starts[after - 1] for index in run]
+        for number, part_indices in itertools.groupby(indices, self._part_number):
+            start = self._starts[number]
+            yield self._parts[number], [index - start for index in part_indices]
+
+    def _part_number(self, index: int) -> int:
+        return bisect.bisect(self._starts, index) - 1
 
 
 def read_source(patterns: Sequence[str], prompt_key: str | None = None) -> Source:
-    """`prompt_key` tells a table's header from a title above it."""
-    if not len(source := Source(patterns, prompt_key)):
+    """Index the rows of some paths and globs. `prompt_key` helps to find a table's header."""
+    source = Source(patterns, prompt_key)
+    if not len(source):
         raise InputError(f"There are no rows in {', '.join(patterns)}.")
     return source
 
@@ -89,17 +95,10 @@ def _expand(pattern: str) -> Sequence[Location]:
             "or name a file with --config.data.train or --config.data.eval."
         )
     path = locate(pattern)
-    matches: Sequence[Location]
     try:
-        if isinstance(path, BucketPath):
-            matches = [path] if path.is_file() else path.matches()
-        elif path.is_dir():
+        if not is_in_bucket(path) and path.is_dir():
             raise InputError(f"{pattern} is a folder; name its files, as in {path / '*.parquet'}.")
-        elif path.exists():
-            matches = [path]
-        else:
-            found = map(Path, sorted(glob.glob(str(path), recursive=True)))
-            matches = [match for match in found if not match.is_dir()]
+        matches = matching_files(path)
     except OSError as error:
         raise InputError(f"Cannot read {pattern}: {error.strerror}.") from error
     if not matches:

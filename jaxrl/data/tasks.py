@@ -1,6 +1,8 @@
 """The rows of an agent, which writes its own messages."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+
+import numpy as np
 
 from jaxrl.data.prompts import PromptSet
 from jaxrl.data.rows import Fields, Row, RowReader
@@ -9,7 +11,7 @@ from jaxrl.types import Prompt
 
 
 class _TaskReader(RowReader):
-    """A prompt and an answer are only for the records, and a row need have neither."""
+    """A reader for rows that need have no prompt and no answer: only the records use them."""
 
     def read(self, row: Row, from_arrow: bool, as_spelled: Callable[[], Row]) -> Fields:
         try:
@@ -17,19 +19,18 @@ class _TaskReader(RowReader):
         except InputError:
             if self._answer_key or self._prompt_keys != self._USUAL_PROMPTS:
                 raise
-            return Fields("", None, row, {}, None)
+            return Fields(prompt="", answer=None, row=row, arguments={}, stated_answer=None)
 
 
 class TaskSet(PromptSet):
-    """Nothing is tokenized, and every row counts as one token."""
+    """The rows of an agent, which writes its own messages: no prompt has tokens."""
 
     _READER = _TaskReader
 
-    def _tokenize(self, fields: Fields) -> tuple[Prompt, int]:
-        return Prompt(fields.prompt, fields.answer, fields.row, []), 1
+    def __getitem__(self, index: int) -> Prompt:
+        (fields,) = self._each([self.row_index(index)], lambda fields: fields)
+        return Prompt(content=fields.prompt, answer=fields.answer, row=fields.row, tokens=[])
 
-    def _exact_lengths(self, indices: Sequence[int]) -> Iterator[int]:
-        return (1 for _ in indices)
-
-    def _estimator(self) -> Callable[[Fields], int]:
-        return lambda fields: 1
+    def _scan(self, record: Callable[[Fields], None]) -> np.ndarray:
+        self._visit_all(record)
+        return np.zeros(len(self._source), np.int32)

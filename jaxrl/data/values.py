@@ -1,4 +1,4 @@
-"""Rows hold only what JSON can, so that they are the same from every source."""
+"""Convert a row's values to JSON's types, so that a row is the same from every source."""
 
 import datetime
 import decimal
@@ -16,7 +16,7 @@ _SPELLED = (str, datetime.date, datetime.time, datetime.timedelta, uuid.UUID, os
 
 
 def plain(value: Any) -> Any:
-    """A copy, in which what JSON has no type for is text that loses nothing."""
+    """A copy with only JSON's types. Any other value becomes text that loses nothing."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, dict | Mapping):
@@ -37,7 +37,7 @@ def plain(value: Any) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object in a column the keys of all the others, with null as the value."""
+    """A copy without null fields, which Arrow adds so that a column's objects have equal keys."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""Find out whether this process is one of several, and connect them.
+"""The start-up of a job with several processes: detecting the others, and connecting to them.
 
 Only the environment and the machine's own devices decide. JAX's detection is never left to search,
 as it may ask a metadata server.
@@ -25,19 +25,23 @@ def detect(env: Mapping[str, str]) -> dict[str, Any] | None:
     """Arguments for `jax.distributed.initialize`, or None for a lone process."""
     platforms = env.get("JAX_PLATFORMS") or "tpu"
     if cloud_tpu_init.running_in_cloud_tpu_vm and "tpu" in platforms:
-        if hosts := env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES"):
+        hosts = env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES")
+        if hosts:
             alone = "," not in hosts and int(env.get("MEGASCALE_NUM_SLICES") or 1) == 1
             return None if alone else {"cluster_detection_method": "gketpu"}
         # On a TPU VM the metadata server describes the slice, to the TPU runtime as well.
         return None if "TPU_SKIP_MDS_QUERY" in env else {"cluster_detection_method": "gcetpu"}
 
-    if (count := int(env.get("OMPI_COMM_WORLD_SIZE", 1))) > 1:
-        method, rank = "ompi", env["OMPI_COMM_WORLD_RANK"]
+    count = int(env.get("OMPI_COMM_WORLD_SIZE", 1))
+    if count > 1:
+        method = "ompi"
+        rank = env["OMPI_COMM_WORLD_RANK"]
         local_rank = int(env.get("OMPI_COMM_WORLD_LOCAL_RANK", 0))
         local_count = int(env.get("OMPI_COMM_WORLD_LOCAL_SIZE", count))
     elif "SLURM_STEP_NODELIST" in env:
         count = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1"))
-        method, rank = "slurm", env.get("SLURM_PROCID", "0")
+        method = "slurm"
+        rank = env.get("SLURM_PROCID", "0")
         local_rank = int(env.get("SLURM_LOCALID", 0))
         local_count = -(-count // int(env.get("SLURM_STEP_NUM_NODES", 1)))
     if count == 1:
@@ -46,17 +50,20 @@ def detect(env: Mapping[str, str]) -> dict[str, Any] | None:
         "cluster_detection_method": method,
         "num_processes": count,
         "process_id": int(rank),
-        "local_device_ids": _own_gpus(env, local_rank, local_count),
+        "local_device_ids": _local_gpus(env, local_rank, local_count),
     }
 
 
-def _own_gpus(env: Mapping[str, str], local_rank: int, local_count: int) -> list[int]:
-    """Empty for all that are visible. JAX alone would use one, even for a node's only process."""
+def _local_gpus(env: Mapping[str, str], local_rank: int, local_count: int) -> list[int]:
+    """This process's share of its node's GPUs. An empty list means all that are visible.
+
+    Left to itself, JAX would use one GPU, even for a node's only process.
+    """
     listed = env.get("CUDA_VISIBLE_DEVICES")
-    visible = listed.count(",") + 1 if listed else len(glob.glob(_GPU_FILES)) or local_count
+    visible = len(listed.split(",") if listed else glob.glob(_GPU_FILES)) or local_count
     is_bound = "SLURM_GPUS_PER_TASK" in env or int(env.get("SLURM_GPUS_ON_NODE", 0)) > visible
     if local_count == 1 or visible < local_count or (listed and is_bound):
-        return []  # nothing to share out, or the launcher has done it
+        return []  # There is nothing to share out, or the launcher has done it.
     share = visible // local_count
     return list(range(local_rank * share, (local_rank + 1) * share))
 
@@ -69,8 +76,11 @@ def join(address: str | None, count: int | None, index: int | None, heartbeat_se
     if count is None:
         options = detect(os.environ)
     else:
-        options = {"cluster_detection_method": "deactivate"}
-        options |= {"num_processes": count, "process_id": index}
+        options = {
+            "cluster_detection_method": "deactivate",
+            "num_processes": count,
+            "process_id": index,
+        }
     if options is None:
         if address:
             raise InputError(
@@ -100,10 +110,15 @@ def join(address: str | None, count: int | None, index: int | None, heartbeat_se
 
 @contextlib.contextmanager
 def _waiting() -> Iterator[None]:
-    """No Python handler runs while JAX waits for the others, so let signals end the process."""
+    """A context for waiting for the other processes, which prints a notice after 30 seconds.
+
+    No Python handler runs while JAX waits, so signals get their default action and end the process.
+    """
     notice = "waiting for the other processes, for up to 5 minutes; --num_processes=1 runs alone"
-    timer = threading.Timer(30, print, [notice], {"file": sys.stderr, "flush": True})
-    previous = {n: signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGTERM)}
+    timer = threading.Timer(30, lambda: print(notice, file=sys.stderr, flush=True))
+    previous = {
+        number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM)
+    }
     timer.start()
     try:
         yield

@@ -1,4 +1,4 @@
-"""JAX's persistent compilation cache, and compiling ahead of need."""
+"""JAX's persistent compilation cache, and compiling in the background."""
 
 import contextlib
 import os
@@ -8,11 +8,17 @@ from pathlib import Path
 
 import jax
 
-_CACHE_BYTES = 4 * 2**30
+_CACHE_DEFAULTS = {
+    "jax_compilation_cache_max_size": 4 * 2**30,
+    "jax_persistent_cache_min_compile_time_secs": 0.2,
+}
 
 
 def configure_cache() -> None:
-    """Call it once the processes have joined. JAX's own settings win over these defaults."""
+    """Give a lone process a compilation cache in the user's cache folder.
+
+    Call it once the processes have joined. JAX's own settings win over these defaults.
+    """
     if jax.process_count() > 1:
         # Only process 0 writes, so a folder on one host would spare the others nothing.
         if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
@@ -31,14 +37,13 @@ def configure_cache() -> None:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))
-            defaults = {"compilation_cache_max_size": _CACHE_BYTES}
-            for name, value in (defaults | {"persistent_cache_min_compile_time_secs": 0.2}).items():
-                if f"JAX_{name.upper()}" not in os.environ:
-                    jax.config.update(f"jax_{name}", value)
+            for name, value in _CACHE_DEFAULTS.items():
+                if name.upper() not in os.environ:
+                    jax.config.update(name, value)
 
 
 class BackgroundCompile:
-    """Compiles on another thread. JAX then finds the programs when they are first called."""
+    """A thread that compiles programs, so that JAX finds them ready when they are first called."""
 
     def __init__(self, compile_programs: Callable[[], None]) -> None:
         def attempt() -> None:
@@ -49,4 +54,5 @@ class BackgroundCompile:
         self._thread.start()
 
     def close(self) -> None:
+        """Wait until the thread has finished."""
         self._thread.join()

@@ -1,4 +1,4 @@
-"""The two layouts of the devices, and the table that maps logical axes onto them."""
+"""The meshes for training and for sampling, and the rules that shard arrays over them."""
 
 import contextlib
 import math
@@ -16,10 +16,12 @@ from jaxrl.distributed.gpu_memory import gpu_memory_share
 from jaxrl.errors import InputError
 
 Axes = tuple[str | None, ...]
+"""The logical axis of each dimension of an array: a key of `RULES`, or None to keep it whole."""
 
-# Training uses (data, fsdp, tensor) and sampling (replica, tensor). A mesh ignores the axes that
-# it lacks, so the sampler's weights are whole but for the tensor axis. An axis goes to the first
-# dimension that can take it: fsdp splits a layer's weights by rows, as a TPU pads narrow columns.
+# For each logical axis, the mesh axes that split it. The training mesh is (data, fsdp, tensor) and
+# the sampling mesh is (replica, tensor). A mesh ignores the axes that it lacks, so only the tensor
+# axis splits the sampler's parameters. A mesh axis goes to the first dimension that can take it:
+# fsdp splits a layer's matrices by rows, because a TPU pads narrow columns.
 RULES = {
     "batch": ("data", "fsdp", "replica"),
     "embed": ("fsdp",),
@@ -29,16 +31,24 @@ RULES = {
     "vocab": ("tensor",),
 }
 
-_ASSUMED_CPU_BYTES = 8 * 2**30
+_GIB = 2**30
+_ASSUMED_CPU_BYTES = 8 * _GIB
 
 
 def slice_count(devices: Iterable[Any]) -> int:
-    """TPU slices, which only the slow data-centre network joins."""
-    return len({getattr(d, "slice_index", 0) if d.platform == "tpu" else 0 for d in devices})
+    """The number of TPU slices, which only the slow data-centre network joins; 1 if not TPUs."""
+    slices = {
+        getattr(device, "slice_index", 0) if device.platform == "tpu" else 0 for device in devices
+    }
+    return len(slices)
 
 
 def training_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
-    """Only the data axis crosses slices. Elsewhere the last axes stay within a host if they can."""
+    """The (data, fsdp, tensor) mesh that the settings ask for.
+
+    An axis of size -1 takes the devices that the others leave; by default that axis is fsdp. Only
+    the data axis crosses slices. Elsewhere the last axes stay within a host if they can.
+    """
     slices = slice_count(devices)
     fsdp = config.fsdp or (1 if -1 in (config.data, config.tensor) else -1)
     asked = [config.data or slices, fsdp, config.tensor]
@@ -52,9 +62,9 @@ def training_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
     if shape[0] % slices:
         raise InputError(f"mesh.data={shape[0]} must be a multiple of the {slices} slices.")
     if slices > 1:
-        within = [shape[0] // slices, *shape[1:]]
+        slice_shape = [shape[0] // slices, *shape[1:]]
         grid = mesh_utils.create_hybrid_device_mesh(
-            within, [slices, 1, 1], devices, allow_split_physical_axes=True
+            slice_shape, [slices, 1, 1], devices, allow_split_physical_axes=True
         )
     else:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
@@ -62,12 +72,17 @@ def training_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
 
 
 def slice_size(mesh: Mesh) -> int:
+    """The number of devices in one slice."""
     return mesh.size // slice_count(mesh.devices.flat)
 
 
 def sampling_mesh(training: Mesh, tensor: int) -> Mesh:
-    """The same devices in the same order, which lets one program move weights across."""
-    if (size := slice_size(training)) % tensor:
+    """The (replica, tensor) mesh of the sampler.
+
+    It has the training mesh's devices in the same order, so one program can move parameters across.
+    """
+    size = slice_size(training)
+    if size % tensor:
         raise InputError(
             f"mesh.sampler_tensor={tensor} must divide the {size} device(s) of a slice."
         )
@@ -75,31 +90,40 @@ def sampling_mesh(training: Mesh, tensor: int) -> Mesh:
 
 
 def batch_shards(mesh: Mesh) -> int:
+    """The number of parts that a batch is split into: one for each tensor-parallel group."""
     return mesh.size // mesh.shape["tensor"]
 
 
 def sharding(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:
-    """Shard by logical axes. A dimension is not split by an axis that does not divide it."""
-    spec, free = [], dict(mesh.shape)
-    for size, axis in zip(shape, axes, strict=True):
-        names = []
-        for name in RULES[axis] if axis else ():
-            if name in free and size % free[name] == 0:
-                size //= free.pop(name)
-                names.append(name)
-        spec.append(tuple(names) or None)
-    return NamedSharding(mesh, PartitionSpec(*spec))
+    """The sharding of an array with these logical axes, by `RULES`.
+
+    Each mesh axis is used at most once, and never on a dimension that it does not divide.
+    """
+    unused = dict(mesh.shape)
+    partitions = []
+    for size, logical_axis in zip(shape, axes, strict=True):
+        candidates = RULES[logical_axis] if logical_axis else ()
+        chosen = []
+        for mesh_axis in candidates:
+            if mesh_axis in unused and size % unused[mesh_axis] == 0:
+                size //= unused.pop(mesh_axis)
+                chosen.append(mesh_axis)
+        partitions.append(tuple(chosen) or None)
+    return NamedSharding(mesh, PartitionSpec(*partitions))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
+    """The sharding that gives every device the whole array."""
     return NamedSharding(mesh, PartitionSpec())
 
 
 def constrain(mesh: Mesh, array: jax.Array, axes: Axes) -> jax.Array:
+    """Inside a jitted function, tell the compiler to shard `array` by these logical axes."""
     return jax.lax.with_sharding_constraint(array, sharding(mesh, array.shape, axes))
 
 
 def batch_sharding(mesh: Mesh, shape: Sequence[int]) -> NamedSharding:
+    """The sharding that splits only the first dimension, as a batch."""
     return sharding(mesh, shape, ("batch", *[None] * (len(shape) - 1)))
 
 
@@ -109,24 +133,32 @@ def put_batch(mesh: Mesh, tree: Any) -> Any:
     def put(array: np.ndarray) -> jax.Array:
         target = batch_sharding(mesh, array.shape)
         # Copy, because a device may read its input after the host has moved on and changed it.
-        return jax.make_array_from_callback(array.shape, target, lambda at: array[at].copy())
+        return jax.make_array_from_callback(array.shape, target, lambda index: array[index].copy())
 
     return jax.tree.map(put, tree)
 
 
 def platform(mesh: Mesh) -> str:
+    """The kind of the mesh's devices: "cpu", "gpu" or "tpu"."""
     return mesh.devices.flat[0].platform
 
 
 def true_precision(mesh: Mesh, dtype: str) -> contextlib.AbstractContextManager[Any]:
-    """Left to themselves, accelerators round the operands of float32 products to fewer bits."""
+    """A context in which float32 products are computed in full float32.
+
+    By default, accelerators round their operands to fewer bits.
+    """
     if dtype == "float32" and platform(mesh) != "cpu":
         return jax.default_matmul_precision("highest")
     return contextlib.nullcontext()
 
 
 def device_bytes(mesh: Mesh) -> int:
-    """One device's capacity. Never its free memory: sizes must be equal on every host and run."""
+    """The memory capacity of one device.
+
+    It is never the free memory, because sizes that follow from it must be equal on every host and
+    in every run.
+    """
     chip = CHIPS.get(mesh.devices.flat[0].device_kind)
     if chip and chip.hbm_bytes:
         return chip.hbm_bytes
@@ -137,14 +169,15 @@ def device_bytes(mesh: Mesh) -> int:
     else:
         statistics = device.memory_stats() or {}
         limit = statistics.get("bytes_limit", _ASSUMED_CPU_BYTES)
-    return int(limit) >> 30 << 30
+    return int(limit) // _GIB * _GIB
 
 
 def bytes_per_device(tree: Any) -> int:
-    """What the abstract arrays in a tree take on each device."""
+    """The bytes that the abstract arrays in a pytree take on each device."""
     arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.ShapeDtypeStruct))
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
 def round_up(value: int, multiple: int) -> int:
+    """The smallest multiple of `multiple` that is at least `value`."""
     return -(-value // multiple) * multiple

@@ -1,4 +1,4 @@
-"""Every random key starts here, from the seed and a purpose: never from a host or a slot."""
+"""The roots of all random keys. Each depends on the seed and a purpose, never on the layout."""
 
 import enum
 
@@ -6,7 +6,10 @@ import numpy as np
 
 
 class Purpose(enum.IntEnum):
-    """The values are part of what a seed means, and must not change."""
+    """What a stream of random numbers is for.
+
+    The values are part of what a seed means, and must not change.
+    """
 
     WEIGHTS = 1
     SHUFFLE = 2
@@ -16,5 +19,5 @@ class Purpose(enum.IntEnum):
 
 
 def root_key(seed: int, purpose: Purpose) -> np.ndarray:
-    """Two unsigned 32-bit words: a raw Threefry key, equal on every host."""
+    """The raw Threefry key for a purpose: two unsigned 32-bit words, equal on every host."""
     return np.random.SeedSequence([seed, int(purpose)]).generate_state(2)

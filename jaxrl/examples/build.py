@@ -22,7 +22,7 @@ _TINY_LLAMA = {
 
 
 def build_reverse(folder: Path) -> None:
-    """Reverse three digits: data, a SentencePiece tokenizer and a tiny Llama's config."""
+    """Write the task of reversing three digits, with a tiny model for it."""
     numbers = [f"{number:03d}" for number in range(1000)]
     random.Random(0).shuffle(numbers)
     _write_splits(folder, [{"prompt": f"{n}=", "answer": n[::-1]} for n in numbers], held_out=200)
@@ -30,7 +30,7 @@ def build_reverse(folder: Path) -> None:
 
 
 def build_lookup(folder: Path) -> None:
-    """Look up a name's code. No pair of a name and a code appears twice."""
+    """Write the task of looking up a name's code. No pair of name and code appears twice."""
     rows = [{"prompt": name, "answer": f"{code:02d}"} for name in "abcd" for code in range(100)]
     random.Random(0).shuffle(rows)
     _write_splits(folder, rows, held_out=100)
@@ -42,6 +42,7 @@ def build_lookup(folder: Path) -> None:
 
 
 def _write_tiny_model(folder: Path, characters: str) -> None:
+    """Write a SentencePiece tokenizer of these characters, and a tiny Llama's config."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([characters]),
@@ -59,7 +60,7 @@ def _write_tiny_model(folder: Path, characters: str) -> None:
 
 
 def build_largest(folder: Path) -> None:
-    """Name the largest of three numbers. No set of three appears twice."""
+    """Write the task of naming the largest of three numbers. No set of three appears twice."""
     generator = random.Random(0)
     triples: dict[frozenset[int], list[int]] = {}
     while len(triples) < 500:

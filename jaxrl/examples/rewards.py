@@ -25,11 +25,14 @@ def number_only(sample: Sample) -> float:
 
 def last_number(sample: Sample) -> float | None:
     """1 if the last number in the completion is the answer. Unscored if that is not a number."""
-    answer, numbers = (
-        _NUMBER.fullmatch((sample.answer or "").strip()),
-        _NUMBER.findall(sample.completion),
-    )
+    answer = _NUMBER.fullmatch((sample.answer or "").strip())
     if not answer:
         return None
-    given, wanted = (Decimal(text.replace(",", "")) for text in (["NaN", *numbers][-1], answer[0]))
-    return float(given == wanted)
+    numbers = _NUMBER.findall(sample.completion)
+    if not numbers:
+        return 0.0
+    return float(_as_decimal(numbers[-1]) == _as_decimal(answer[0]))
+
+
+def _as_decimal(number: str) -> Decimal:
+    return Decimal(number.replace(",", ""))

@@ -1,1 +1,1 @@
-"""The numerical building blocks whose speed matters."""
+"""The numerical building blocks whose speed matters: attention, products and log-probabilities."""

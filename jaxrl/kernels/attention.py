@@ -1,6 +1,10 @@
-"""Attention over packed rows, in which a prompt stands once and all its responses see it."""
+"""The interface of the kernels for packed attention, which the trainer uses.
 
-import math
+A packed row holds several prompts, each followed by all its responses. A prompt is stored once, and
+a `PrefixMask` lets each of its responses see it. The reference kernel is in `xla/attention.py`.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,36 +12,41 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 MASKED = -1e30
-DENSE_TOKENS = 1024
-"""Longer rows are done a block of queries at a time, so that memory stays linear."""
-_BLOCK_TOKENS = 256
+"""The score of a hidden key. It is finite, so that a query that sees no key gives no NaN."""
 
 
 class AttentionOptions(NamedTuple):
-    """How a layer's attention departs from the plain causal kind."""
+    """How a layer's attention departs from plain causal attention."""
 
     window: int | None = None
-    """A token sees this many, itself among them."""
+    """The sliding window: a token sees this many tokens, itself among them."""
     soft_cap: float | None = None
 
     def within(self, longest: int) -> "AttentionOptions":
-        """Without a window that no sequence is long enough to notice."""
-        return self._replace(window=None) if (self.window or 0) >= longest else self
+        """These options for sequences of up to `longest` tokens: a window that wide is dropped."""
+        if self.window is not None and self.window >= longest:
+            return self._replace(window=None)
+        return self
 
 
 def soft_cap(scores: Array, cap: float | None) -> Array:
+    """The scores, squeezed smoothly into the range from `-cap` to `cap` if there is a cap."""
     return cap * jnp.tanh(scores / cap) if cap else scores
 
 
 class SoftmaxState(NamedTuple):
-    """A softmax attention that takes its keys a block at a time, not yet divided by its total."""
+    """The running sums of an online softmax, which takes its keys a block at a time."""
 
     output: Float[Array, "*rows dim"]
+    """The weighted sum of the values, not yet divided by `total`."""
     peak: Float[Array, "*rows 1"]
+    """The largest score so far. Weights are relative to it, so that none overflows."""
     total: Float[Array, "*rows 1"]
+    """The sum of the weights."""
 
     @staticmethod
     def empty(shape: tuple[int, ...]) -> "SoftmaxState":
+        """The state before any key, for queries of this shape."""
         column = jnp.zeros((*shape[:-1], 1), jnp.float32)
         return SoftmaxState(
             output=jnp.zeros(shape, jnp.float32), peak=column + MASKED, total=column + 1
@@ -46,6 +55,7 @@ class SoftmaxState(NamedTuple):
     def add(
         self, scores: Float[Array, "*rows keys"], values: Float[Array, "*batch keys dim"]
     ) -> "SoftmaxState":
+        """The state after one more block of keys."""
         peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - peak)
         decay = jnp.exp(self.peak - peak)
@@ -63,65 +73,49 @@ class SoftmaxState(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """For each token of a row, where its segment lies, and the prompt that goes before it."""
+    """For each token of a row, where its segment and its prompt lie in the row.
+
+    Ends are exclusive. The prefix of a prompt's own tokens is empty.
+    """
 
     start: Array
     end: Array
     prefix_start: Array
     prefix_end: Array
 
+    def positions(self, index: Array) -> Array:
+        """Each token's position in its own sequence, given its `index` in the row."""
+        return index - self.start + self.prefix_end - self.prefix_start
+
 
 class PrefixMask(NamedTuple):
-    """A token sees the earlier tokens of its own segment and of its parent segment.
+    """The attention mask of packed rows.
 
-    A prompt is its own parent, and its responses follow it. Padding is segment 0: no token sees
-    it, and its own output means nothing.
+    A segment is a prompt or a response. A token sees the earlier tokens of its own segment and of
+    its parent segment. A prompt is its own parent, and its responses follow it. Padding is segment
+    0: no token sees it, and its own output means nothing.
     """
 
     segment: Int[Array, "rows tokens"]
     parent: Int[Array, "rows tokens"]
 
     def spans(self) -> Spans:
-        """Of a single row."""
+        """The spans of a mask that has a single row. Use `jax.vmap` for several."""
         index = jnp.arange(len(self.segment))
 
         def starts(ids: Array) -> Array:
+            """For each token, where its stretch of equal ids begins."""
             return jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1), index, 0))
 
-        is_prompt, group_start = self.segment == self.parent, starts(self.parent)
+        is_prompt = self.segment == self.parent
+        group_start = starts(self.parent)
         prompt_end = jax.lax.cummax(jnp.where(is_prompt, index + 1, group_start))
         end = len(index) - starts(self.segment[::-1])[::-1]
         prefix_end = jnp.where(is_prompt, group_start, prompt_end)
-        return Spans(starts(self.segment), end, group_start, prefix_end)
-
-
-def tree_attention(
-    q: Float[Array, "rows tokens heads dim"],
-    k: Float[Array, "rows tokens kv_heads dim"],
-    v: Float[Array, "rows tokens kv_heads dim"],
-    tree: PrefixMask,
-    sight: AttentionOptions,
-) -> Float[Array, "rows tokens heads dim"]:
-    rows, tokens, _, dim = q.shape
-    keys, spans = tree.segment[:, None, :], jax.vmap(PrefixMask.spans)(tree)
-    positions = jnp.arange(tokens) - spans.start + spans.prefix_end - spans.prefix_start
-
-    def attend(start: int | Array, size: int) -> Array:
-        queries, position, own, parent = (
-            jax.lax.dynamic_slice_in_dim(x, start, size, axis=1) for x in (q, positions, *tree)
+        return Spans(
+            start=starts(self.segment), end=end, prefix_start=group_start, prefix_end=prefix_end
         )
-        visible = (keys == own[..., None]) | (keys == parent[..., None])
-        visible &= jnp.arange(tokens) <= (start + jnp.arange(size))[:, None]
-        if sight.window:
-            visible &= position[..., None] - positions[:, None, :] < sight.window
-        queries = queries.reshape(rows, size, k.shape[2], -1, dim)
-        scores = jnp.einsum("bqhgd,bkhd->bhgqk", queries, k, preferred_element_type=jnp.float32)
-        scores = soft_cap(scores * dim**-0.5, sight.soft_cap)
-        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, MASKED))
-        return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
 
-    if tokens <= DENSE_TOKENS:
-        return attend(0, tokens).reshape(q.shape)
-    size = math.gcd(tokens, _BLOCK_TOKENS)
-    block = jax.checkpoint(lambda start: attend(start, size))
-    return jnp.moveaxis(jax.lax.map(block, jnp.arange(0, tokens, size)), 0, 1).reshape(q.shape)
+
+PackedAttention = Callable[[Array, Array, Array, PrefixMask, AttentionOptions], Array]
+"""A kernel. Its queries, keys, values and output have the shape [rows, tokens, heads, dim]."""

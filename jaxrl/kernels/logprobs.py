@@ -1,8 +1,8 @@
-"""From hidden states to log-probabilities, for the sampler, the policy and the reference alike."""
+"""Log-probabilities from hidden states. The sampler and the trainer both compute them here."""
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,15 @@ class Distribution:
     """The policy's distribution: scaled by the temperature, never cut by top-p or top-k."""
 
     vocabulary: int
-    """The tokenizer's ids. Rows of the output head beyond them get no probability."""
+    """The number of the tokenizer's ids. Rows of the output head beyond them get no probability."""
     temperature: float
-    """0 means greedy sampling, whose log-probabilities are taken at temperature 1."""
+    """The sampling temperature. At 0, which is greedy, log-probabilities are taken at 1."""
     soft_cap: float | None = None
 
     def logprobs(
         self, hidden: Float[Array, "*batch embed"], head: Float[Array, "vocab embed"]
     ) -> Float[Array, "*batch vocab"]:
+        """The log-probability of every token, in float32."""
         logits = project(hidden, head, jnp.float32)
         return jax.nn.log_softmax(self.scale(logits, self.temperature or 1.0))
 
@@ -39,13 +40,17 @@ class Distribution:
 
 
 def entropy(logprobs: Float[Array, "*batch vocab"]) -> Float[Array, "*batch"]:
+    """The entropy of each distribution, in nats."""
     return -(jnp.exp(logprobs) * logprobs).sum(-1)
 
 
 def pick(
     logprobs: Float[Array, "*batch vocab"], ids: Int[Array, "*batch"]
 ) -> Float[Array, "*batch"]:
-    """As a masked sum, which needs no gather across vocabulary shards and no scatter backward."""
+    """The log-probability of each id.
+
+    It is a masked sum, which needs no gather across vocabulary shards and no scatter backward.
+    """
     return jnp.where(jnp.arange(logprobs.shape[-1]) == ids[..., None], logprobs, 0).sum(-1)
 
 
@@ -59,39 +64,55 @@ def target_logprobs(
     chunk_tokens: int,
     with_entropy: bool,
 ) -> tuple[Float[Array, "shards tokens"], Float[Array, "shards tokens"]]:
-    """Each wanted target's log-probability and entropy; 0 elsewhere, or if not asked for.
+    """The log-probability and the entropy at each wanted target, and 0 elsewhere.
 
-    The wanted positions are moved to the front, and the chunks after them never run. The backward
-    pass makes each chunk's logits again; but of few chunks, the first one's are kept for it.
+    Without `with_entropy`, all entropies are 0. The logits are made `chunk_tokens` positions at a
+    time, so they are never all in memory. The wanted positions are moved to the front, and the
+    chunks after them never run.
     """
     tokens = targets.shape[1]
     chunk_tokens = min(chunk_tokens, tokens)
-    count, before = wanted.sum(1, keepdims=True), jnp.cumsum(wanted, axis=1) - wanted
+
+    # A token moves to `destination`, and `source` says which token is then at each place.
+    wanted_count = wanted.sum(1, keepdims=True)
+    wanted_before = jnp.cumsum(wanted, axis=1) - wanted
     index = jnp.broadcast_to(jnp.arange(tokens), wanted.shape)
-    place = jnp.where(wanted, before, count + index - before)
-    order = jnp.put_along_axis(index, place, index, axis=1, inplace=False)
-    padded = jnp.pad(order, ((0, 0), (0, -tokens % chunk_tokens)))
+    destination = jnp.where(wanted, wanted_before, wanted_count + index - wanted_before)
+    source = jnp.put_along_axis(index, destination, index, axis=1, inplace=False)
+    source = jnp.pad(source, ((0, 0), (0, -tokens % chunk_tokens)))
+
     results = _chunked(
-        (distribution, chunk_tokens, with_entropy),
-        jnp.take_along_axis(hidden, padded[..., None], axis=1),
+        _Options(distribution=distribution, chunk_tokens=chunk_tokens, with_entropy=with_entropy),
+        jnp.take_along_axis(hidden, source[..., None], axis=1),
         head,
-        jnp.take_along_axis(targets, padded, axis=1),
-        -(-count.max() // chunk_tokens),
+        jnp.take_along_axis(targets, source, axis=1),
+        -(-wanted_count.max() // chunk_tokens),
     )
-    results = jnp.take_along_axis(results, place[..., None], axis=1)
+    results = jnp.take_along_axis(results, destination[..., None], axis=1)
     results = jnp.where(wanted[..., None], results, 0)
     return results[..., 0], results[..., 1]
 
 
-_Options = tuple[Distribution, int, bool]
 _FEW_CHUNKS = 4
+"""The backward pass makes logits again, but with this few chunks the first one's are kept."""
 
 
-def _one_chunk(options: _Options, targets: Array, hidden: Array, head: Array) -> Array:
-    distribution, _, with_entropy = options
-    logprobs = jax.vmap(distribution.logprobs)(hidden, head)
+class _Options(NamedTuple):
+    """The static arguments of `_chunked`."""
+
+    distribution: Distribution
+    chunk_tokens: int
+    with_entropy: bool
+
+
+def _one_chunk(
+    options: _Options, targets: Array, hidden: Array, head: Array
+) -> Float[Array, "shards chunk_tokens 2"]:
+    """A chunk's log-probabilities and entropies, stacked along the last axis."""
+    logprobs = jax.vmap(options.distribution.logprobs)(hidden, head)
     picked = pick(logprobs, targets)
-    return jnp.stack([picked, entropy(logprobs) if with_entropy else jnp.zeros_like(picked)], -1)
+    entropies = entropy(logprobs) if options.with_entropy else jnp.zeros_like(picked)
+    return jnp.stack([picked, entropies], -1)
 
 
 def _take(array: Array, index: Any, size: int) -> Array:
@@ -102,47 +123,68 @@ def _put(array: Array, index: Any, chunk: Array) -> Array:
     return jax.lax.dynamic_update_slice_in_dim(array, chunk, index * chunk.shape[1], axis=1)
 
 
-def _linearised(options: _Options, i: Any, hidden: Array, head: Array, targets: Array) -> Any:
-    function = functools.partial(_one_chunk, options, _take(targets, i, options[1]))
-    return jax.vjp(function, _take(hidden, i, options[1]), head)
+def _chunk_vjp(options: _Options, index: Any, hidden: Array, head: Array, targets: Array) -> Any:
+    """A chunk's results, and the function that pulls their cotangent back to `hidden`, `head`."""
+    size = options.chunk_tokens
+    function = functools.partial(_one_chunk, options, _take(targets, index, size))
+    return jax.vjp(function, _take(hidden, index, size), head)
 
 
 # JAX cannot differentiate a loop whose length is data, so the backward loop is written out.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(options: _Options, hidden: Array, head: Array, targets: Array, chunks: Array) -> Array:
-    return _forward(options, hidden, head, targets, chunks)[0]
+def _chunked(
+    options: _Options, hidden: Array, head: Array, targets: Array, chunk_count: Array
+) -> Float[Array, "shards tokens 2"]:
+    """The results of the first `chunk_count` chunks."""
+    results, _ = _forward(options, hidden, head, targets, chunk_count)
+    return results
 
 
-def _forward(options: _Options, *inputs: Array) -> tuple[Array, Any]:
-    (hidden, head, targets, chunks), size = inputs, options[1]
+def _forward(
+    options: _Options, hidden: Array, head: Array, targets: Array, chunk_count: Array
+) -> tuple[Array, Any]:
+    tokens = targets.shape[1]
+    size = options.chunk_tokens
 
-    def step(i: Array, results: Array) -> Array:
-        chunk = _one_chunk(options, _take(targets, i, size), _take(hidden, i, size), head)
-        return _put(results, i, chunk)
+    def step(index: Array, results: Array) -> Array:
+        chunk = _one_chunk(options, _take(targets, index, size), _take(hidden, index, size), head)
+        return _put(results, index, chunk)
 
-    results, kept = jnp.zeros((*targets.shape, 2), jnp.float32), None
-    if targets.shape[1] <= _FEW_CHUNKS * size:
-        first, kept = _linearised(options, 0, hidden, head, targets)
-        results = _put(results, 0, first)
-    if targets.shape[1] > size:
-        results = jax.lax.fori_loop(int(kept is not None), chunks, step, results)
-    return results, (kept, inputs)
+    results = jnp.zeros((*targets.shape, 2), jnp.float32)
+    first_pull_back = None
+    loop_start = 0
+    if tokens <= _FEW_CHUNKS * size:
+        first_chunk, first_pull_back = _chunk_vjp(options, 0, hidden, head, targets)
+        results = _put(results, 0, first_chunk)
+        loop_start = 1
+    if tokens > size:
+        results = jax.lax.fori_loop(loop_start, chunk_count, step, results)
+    return results, (first_pull_back, hidden, head, targets, chunk_count)
 
 
 def _backward(options: _Options, saved: Any, cotangent: Array) -> tuple[Array, Array, None, None]:
-    (kept, (hidden, head, targets, chunks)), size = saved, options[1]
+    first_pull_back, hidden, head, targets, chunk_count = saved
+    tokens = targets.shape[1]
+    size = options.chunk_tokens
 
-    def step(i: Any, gradients: tuple[Array, Array], pull_back: Any = None) -> tuple[Array, Array]:
-        pull_back = pull_back or _linearised(options, i, hidden, head, targets)[1]
-        d_hidden, d_head = pull_back(_take(cotangent, i, size))
-        return _put(gradients[0], i, d_hidden), gradients[1] + d_head
+    def add_chunk(index: Any, pull_back: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        d_hidden, d_head = sums
+        chunk_d_hidden, chunk_d_head = pull_back(_take(cotangent, index, size))
+        return _put(d_hidden, index, chunk_d_hidden), d_head + chunk_d_head
 
-    gradients = jnp.zeros_like(hidden), jnp.zeros_like(head, jnp.float32)
-    if kept is not None:
-        gradients = step(0, gradients, kept)
-    if targets.shape[1] > size:
-        gradients = jax.lax.fori_loop(int(kept is not None), chunks, step, gradients)
-    return gradients[0], gradients[1].astype(head.dtype), None, None
+    def step(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        _, pull_back = _chunk_vjp(options, index, hidden, head, targets)
+        return add_chunk(index, pull_back, sums)
+
+    sums = (jnp.zeros_like(hidden), jnp.zeros_like(head, jnp.float32))
+    loop_start = 0
+    if first_pull_back is not None:
+        sums = add_chunk(0, first_pull_back, sums)
+        loop_start = 1
+    if tokens > size:
+        sums = jax.lax.fori_loop(loop_start, chunk_count, step, sums)
+    d_hidden, d_head = sums
+    return d_hidden, d_head.astype(head.dtype), None, None
 
 
 _chunked.defvjp(_forward, _backward)

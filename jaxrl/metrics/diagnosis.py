@@ -5,7 +5,8 @@ import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-_WINDOW_STEPS, _PATIENCE_STEPS = 5, 20
+_WINDOW_STEPS = 5
+_PATIENCE_STEPS = 20
 _GAP_LIMITS = {"float32": 0.02, "bfloat16": 2.0}
 _GROUP_BASELINES = ("group_std", "group_mean", "leave_one_out")
 _IGNORE_REWARDS = ("one", "zero")
@@ -31,21 +32,23 @@ COLLAPSED = (
 
 
 class Diagnosis:
-    """Is fed every step's metrics in order, and keeps only the last few."""
+    """Watches a run's metrics for known problems. It must see every step, in order."""
 
     def __init__(self, dtype: str, advantage: str | None) -> None:
-        """The resolved `model.dtype` and `algorithm.advantage`."""
-        self._gap_limit, self._advantage = _GAP_LIMITS[dtype], advantage
+        """Takes the resolved `model.dtype` and `algorithm.advantage`."""
+        self._gap_limit = _GAP_LIMITS[dtype]
+        self._advantage = advantage
         self._window: deque[Mapping[str, float]] = deque(maxlen=_WINDOW_STEPS)
         self._peak_entropy = 0.0
-        self._truncated_steps, self._reward_before = 0, 0.0
+        self._truncated_steps = 0
+        self._reward_before = 0.0
 
     def observe(self, metrics: Mapping[str, float]) -> list[str]:
-        """What holds at this step. One cause always has the same text."""
+        """The warnings that hold at this step. One cause always has the same text."""
         self._window.append(metrics)
         found: list[str] = []
         if len(self._window) == _WINDOW_STEPS and self._advantage not in _IGNORE_REWARDS:
-            found += self._of_learning()
+            found += self._learning_warnings()
         # The sampler and the trainer use different kernels, and so check each other.
         if not metrics.get("train/logprob_gap_max", 0) <= self._gap_limit:
             found.append(
@@ -54,7 +57,7 @@ class Diagnosis:
             )
         return found
 
-    def _of_learning(self) -> Iterator[str]:
+    def _learning_warnings(self) -> Iterator[str]:
         solved = self._mean("reward/pass@1") >= 0.9
         if self._mean("reward/uniform_groups") >= 0.95:
             if solved:
@@ -70,11 +73,15 @@ class Diagnosis:
             yield COLLAPSED
 
     def _is_stuck_at_the_limit(self) -> bool:
-        """A model that has yet to learn to stop is cut off too, but its reward rises meanwhile."""
+        """Whether most answers are cut off while the reward does not rise.
+
+        A model that has yet to learn to stop is cut off too, but its reward rises meanwhile.
+        """
         if not self._mean("length/truncated") > 0.5:
             self._truncated_steps = 0
             return False
-        reward, spread = self._mean("reward/mean"), self._mean("reward/std")
+        reward = self._mean("reward/mean")
+        spread = self._mean("reward/std")
         if not self._truncated_steps:
             self._reward_before = reward
         self._truncated_steps += 1
@@ -82,5 +89,5 @@ class Diagnosis:
         return (has_waited or spread < 1e-9) and reward - self._reward_before <= spread / 10
 
     def _mean(self, name: str) -> float:
-        """NaN, which passes no limit, unless every step of the window has a value."""
+        """A metric's mean over the window. If a step lacks it, NaN, which passes no limit."""
         return statistics.fmean(metrics.get(name, math.nan) for metrics in self._window)

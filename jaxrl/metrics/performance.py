@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl.distributed.chips import CHIPS
 from jaxrl.models.network import Network
-from jaxrl.types import Work
+from jaxrl.types import TokenCounts
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
@@ -21,7 +21,8 @@ class Compilations:
 
     def __init__(self, report: Callable[[str | None], None]) -> None:
         """`report` gets the program's name at the start, and None at the end."""
-        self.count, self._report = 0, report
+        self.count = 0
+        self._report = report
         jax.monitoring.register_scalar_listener(self._started)
         jax.monitoring.register_event_duration_secs_listener(self._ended)
 
@@ -40,23 +41,22 @@ class Compilations:
 
 
 def performance_metrics(
-    model: Network,
-    work: Work,
+    network: Network,
+    counts: TokenCounts,
     *,
     update_flops: float,
     peak_flops: float,
     sample_seconds: float,
     update_seconds: float,
 ) -> dict[str, float]:
-    counts = work.sampler
     useful_tokens = counts.prefill_tokens - counts.recomputed_tokens + counts.decoded_tokens
-    flops = model.forward_flops(useful_tokens, counts.decoded_tokens) + update_flops
+    flops = network.forward_flops(useful_tokens, counts.decoded_tokens) + update_flops
     seconds = sample_seconds + update_seconds
     return {
         "perf/step_seconds": seconds,
         "perf/sample_seconds": sample_seconds,
         "perf/update_seconds": update_seconds,
-        "perf/tokens_per_second": work.new_tokens / seconds,
+        "perf/tokens_per_second": (counts.decoded_tokens + counts.given_tokens) / seconds,
         "perf/decode_steps": counts.decode_steps,
         "perf/decode_batch": counts.decoded_tokens / max(1, counts.decode_steps),
         "perf/cache_use": counts.live_tokens / max(1, counts.held_tokens),
@@ -68,7 +68,7 @@ def performance_metrics(
 
 @functools.cache
 def peak_flops(dtype: str) -> float:
-    """Of all devices together: the published figure, or else the best of a few large products."""
+    """The peak of all devices together: the published one, or the best of a few large products."""
     device = jax.local_devices()[0]
     if device.device_kind in CHIPS:
         return CHIPS[device.device_kind].flops * jax.device_count()

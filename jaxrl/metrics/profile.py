@@ -10,7 +10,7 @@ import jax
 
 @contextlib.contextmanager
 def traced(step: int, store: Callable[[str, bytes], None]) -> Iterator[None]:
-    """`store` gets each file, under the name at which XProf and TensorBoard look for it."""
+    """Trace the block. `store` gets each file, named as XProf and TensorBoard expect."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # every Python call would slow the host, and bury the phases
     with tempfile.TemporaryDirectory() as folder:

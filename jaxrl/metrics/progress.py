@@ -24,8 +24,10 @@ _PROGRAMS = {
     "apply_update": "the optimizer",
     "forward_only": "a forward pass",
 }
+"""What to call each jitted function while it compiles, by a part of its name."""
+_EVAL_FORMATS = {"accuracy": ".1%", "loss": ".4f"}
 _LINE_SECONDS = 1.0
-_FAILURES = 3
+_MAX_FAILURES_SHOWN = 3
 
 
 def printable(text: str) -> str:
@@ -34,14 +36,17 @@ def printable(text: str) -> str:
 
 
 class Progress:
-    """Writes to standard error. A host that is not `enabled` stays silent."""
+    """Shows a run's progress on standard error. A host that is not `enabled` stays silent."""
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._activity = self._line = ""
+        self._activity = ""
+        self._line = ""
         self._compiling: dict[int, str] = {}  # by thread
-        self._step = self._total = 0
-        self._printed_at = self._stepped_at = 0.0
+        self._step = 0
+        self._total = 0
+        self._printed_at = 0.0
+        self._stepped_at = 0.0
         self._durations: deque[float] = deque(maxlen=20)
         self._failures: set[str] = set()
         self._warnings: set[str] = set()
@@ -61,7 +66,7 @@ class Progress:
             print(printable(message), file=sys.stderr, flush=True)
 
     def warn(self, message: str) -> None:
-        """Each warning is given once."""
+        """Say a warning, unless it has been said before."""
         if message not in self._warnings:
             self._warnings.add(message)
             self.say(f"warning: {message}")
@@ -73,7 +78,7 @@ class Progress:
             self.say(activity)
 
     def compiling(self, program: str | None) -> None:
-        """The calling thread starts to compile `program`, or with None has finished."""
+        """Show that the calling thread is compiling `program`; None says that it has finished."""
         name = next((name for key, name in _PROGRAMS.items() if key in (program or "")), None)
         if name is None:
             self._compiling.pop(threading.get_ident(), None)
@@ -87,7 +92,9 @@ class Progress:
         now = time.monotonic()
         if self._stepped_at:  # the first step's time is mostly compilation
             self._durations.append(now - self._stepped_at)
-        self._step, self._total, self._stepped_at = step, total, now
+        self._step = step
+        self._total = total
+        self._stepped_at = now
         shown = f"loss {metrics['train/loss']:.3f}"
         if "reward/mean" in metrics:
             shown = f"reward {metrics['reward/mean']:.3f}  accuracy {metrics['reward/pass@1']:.1%}"
@@ -101,11 +108,11 @@ class Progress:
             self.say(self._line)
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        parts = [
-            f"{name.removeprefix('eval/')} {value:{style}}"
-            for name, value in metrics.items()
-            if (style := {"accuracy": ".1%", "loss": ".4f"}.get(name.rpartition("/")[2]))
-        ]
+        parts = []
+        for name, value in metrics.items():
+            style = _EVAL_FORMATS.get(name.rpartition("/")[2])
+            if style:
+                parts.append(f"{name.removeprefix('eval/')} {value:{style}}")
         self.say(
             f"evaluation at step {step}: {', '.join(parts)} ({metrics['eval/prompts']} prompts)"
         )
@@ -113,9 +120,10 @@ class Progress:
     def unscored(self, groups: Sequence[types.Group]) -> None:
         """Say why samples went unscored: each reason once, and only the first few."""
         for group in groups:
-            for response in group.trajectories:
-                failure = response.score.failure
-                if failure and failure not in self._failures and len(self._failures) < _FAILURES:
+            for trajectory in group.trajectories:
+                failure = trajectory.score.failure
+                is_new = failure not in self._failures
+                if failure and is_new and len(self._failures) < _MAX_FAILURES_SHOWN:
                     self._failures.add(failure)
                     self.say(
                         f"warning: a sample of row {group.draw.row_index} is unscored: {failure}"

@@ -7,41 +7,67 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxrl.types import Group, Trajectory
+from jaxrl.types import Group, Trajectory, all_trajectories
 
 
-def length_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    responses = [response for group in groups for response in group.trajectories]
-    lengths = [len(response.tokens) for response in responses]
-    return {
+def sample_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dict[str, float]:
+    """A step's metrics over every group that left the collector, trained on or not.
+
+    Each is there if the samples have what it measures: distillation may have no rewards, and the
+    responses of supervised training have no entropies.
+    """
+    samples = all_trajectories(groups)
+    lengths = [len(sample.tokens) for sample in samples]
+    metrics = {
         "length/mean": statistics.fmean(lengths),
         "length/max": max(lengths),
-        "length/truncated": statistics.fmean(r.stop_reason == "length" for r in responses),
+        "length/truncated": statistics.fmean(sample.stop_reason == "length" for sample in samples),
     }
+    if "entropies" in samples[0].fields:
+        metrics["train/entropy"] = _token_entropy(samples)
+    if samples[0].is_episode:
+        metrics |= _episode_metrics(samples)
+    if any(group.rewards for group in groups):
+        metrics |= _reward_metrics(groups, reward_names) | _correct_metrics(samples)
+    return metrics
 
 
-def rollout_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dict[str, float]:
-    """Over every group that left the collector, trained on or not."""
-    responses = [response for group in groups for response in group.trajectories]
+def eval_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
+    samples = all_trajectories(groups)
     rewards = [reward for group in groups for reward in group.rewards]
-    metrics = {"train/entropy": _token_entropy(responses), **_episode_metrics(responses)}
-    if not rewards:  # distillation needs none
-        return metrics
-    correct = [response for response in responses if response.score.correct]
-    metrics |= {
-        "reward/mean": statistics.fmean(rewards),
-        "reward/std": float(np.std(rewards)),
-        "reward/unscored": len(responses) - len(rewards),
-        **{f"reward/{name}": value for name, value in _pass_rates(groups).items()},
-        "correct/count": len(correct),
+    metrics = {
+        "prompts": len(groups),
+        "accuracy": statistics.fmean(sample.score.correct for sample in samples),
+        **({"reward_mean": statistics.fmean(rewards)} if rewards else {}),
+        **_pass_rates(groups),
+        "unscored": len(samples) - len(rewards),
+        "length_mean": statistics.fmean(len(sample.tokens) for sample in samples),
     }
-    if uniform := [len(set(group.rewards)) == 1 for group in groups if len(group.rewards) > 1]:
-        metrics["reward/uniform_groups"] = statistics.fmean(uniform)
-    parts = [response.score.parts for response in responses if response.score.reward is not None]
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def _reward_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dict[str, float]:
+    rewards = [reward for group in groups for reward in group.rewards]
+    metrics = {
+        "mean": statistics.fmean(rewards),
+        "std": float(np.std(rewards)),
+        "unscored": len(all_trajectories(groups)) - len(rewards),
+        **_pass_rates(groups),
+    }
+    is_uniform = [len(set(group.rewards)) == 1 for group in groups if len(group.rewards) > 1]
+    if is_uniform:
+        metrics["uniform_groups"] = statistics.fmean(is_uniform)
+    parts = [sample.score.parts for group in groups for sample in group.scored]
     for name, values in zip(reward_names, zip(*parts, strict=True), strict=True):
-        metrics[f"reward/{name}/mean"] = statistics.fmean(values)
+        metrics[f"{name}/mean"] = statistics.fmean(values)
+    return {f"reward/{name}": value for name, value in metrics.items()}
+
+
+def _correct_metrics(samples: Sequence[Trajectory]) -> dict[str, float]:
+    correct = [sample for sample in samples if sample.score.correct]
+    metrics: dict[str, float] = {"correct/count": len(correct)}
     if correct:
-        lengths = [len(response.tokens) for response in correct]
+        lengths = [len(sample.tokens) for sample in correct]
         metrics["correct/length_mean"] = statistics.fmean(lengths)
         for percent in (25, 50, 75):
             metrics[f"correct/length_p{percent}"] = float(np.percentile(lengths, percent))
@@ -49,36 +75,20 @@ def rollout_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dic
     return metrics
 
 
-def eval_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
-    responses = [response for group in groups for response in group.trajectories]
-    rewards = [reward for group in groups for reward in group.rewards]
-    metrics = {
-        "prompts": len(groups),
-        "accuracy": statistics.fmean(response.score.correct for response in responses),
-        **({"reward_mean": statistics.fmean(rewards)} if rewards else {}),
-        **_pass_rates(groups),
-        "unscored": len(responses) - len(rewards),
-        "length_mean": statistics.fmean(len(response.tokens) for response in responses),
-    }
-    return {f"{prefix}/{name}": value for name, value in metrics.items()}
-
-
-def _episode_metrics(responses: Sequence[Trajectory]) -> dict[str, float]:
-    if not responses[0].is_episode:
-        return {}
-    pairs = (pair for response in responses for pair in itertools.pairwise(response.turns))
-    turns = sum(len(response.turns) for response in responses)
+def _episode_metrics(episodes: Sequence[Trajectory]) -> dict[str, float]:
+    pairs = (pair for episode in episodes for pair in itertools.pairwise(episode.turns))
+    turns = sum(len(episode.turns) for episode in episodes)
     continued = sum(turn.continues(before) for before, turn in pairs)
     return {
-        "episode/turns_mean": turns / len(responses),
-        "episode/sequences_mean": (turns - continued) / len(responses),
+        "episode/turns_mean": turns / len(episodes),
+        "episode/sequences_mean": (turns - continued) / len(episodes),
     }
 
 
 def _pass_rates(groups: Sequence[Group]) -> dict[str, float]:
     """The chance that k of a group's samples, drawn without replacement, hold a correct one."""
     size = len(groups[0].trajectories)
-    wrong = [sum(not response.score.correct for response in group.trajectories) for group in groups]
+    wrong = [sum(not sample.score.correct for sample in group.trajectories) for group in groups]
     ks = sorted({size, *(1 << power for power in range(size.bit_length()))})
     return {
         f"pass@{k}": statistics.fmean(1 - math.comb(n, k) / math.comb(size, k) for n in wrong)
@@ -86,6 +96,6 @@ def _pass_rates(groups: Sequence[Group]) -> dict[str, float]:
     }
 
 
-def _token_entropy(responses: Sequence[Trajectory]) -> float:
-    entropies = np.concatenate([r.entropies for r in responses])
+def _token_entropy(samples: Sequence[Trajectory]) -> float:
+    entropies = np.concatenate([sample.fields["entropies"] for sample in samples])
     return float(entropies.mean(dtype=np.float64)) if len(entropies) else math.nan

@@ -24,6 +24,7 @@ _SCHEMA = {
         (7, "session_log", "SessionLog"),
     ],
 }
+"""Each message's fields, as (number, name, type)."""
 _STARTED = 1
 
 
@@ -43,7 +44,7 @@ _Event = _event_class()
 
 
 def file_name(earlier_starts: int) -> str:
-    """TensorBoard reads a folder's files in the order of their names."""
+    """The name of a new event file. TensorBoard reads a folder's files in the order of names."""
     return f"events.out.tfevents.{int(time.time())}.{earlier_starts:04d}"
 
 
@@ -54,6 +55,7 @@ def start(first_step: int) -> bytes:
 
 
 def scalars(step: int, metrics: Mapping[str, float]) -> bytes:
+    """The record of one step's metrics."""
     values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
     return _record(step=step, summary={"value": values})
 
@@ -64,6 +66,6 @@ def _record(**fields: Any) -> bytes:
 
 
 def _checksum(data: bytes) -> bytes:
-    """A TFRecord's CRC is rotated and offset."""
+    """A TFRecord's checksum: a CRC, rotated and offset."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)

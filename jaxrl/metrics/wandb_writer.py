@@ -1,9 +1,6 @@
 """Send metrics to Weights & Biases, from a thread that training never waits for."""
 
-import configparser
-import contextlib
 import importlib.util
-import netrc
 import os
 import queue
 import sys
@@ -12,46 +9,25 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from jaxrl.errors import InputError
 
 _OPEN_SECONDS = 30
 _CLOSE_SECONDS = 20
+_MODES_WITHOUT_LOGIN = ("offline", "dryrun", "disabled")
 
 
 def check_wandb() -> None:
-    """Refuse a missing library or login. It asks nothing of the user or the network."""
+    """Refuse a missing library. A missing login is the writer's to find, and only a warning."""
     if importlib.util.find_spec("wandb") is None:
         raise InputError("log.wandb_project needs the extra: pip install 'jaxrl[wandb]'.")
-    if _setting("mode") in ("offline", "dryrun", "disabled"):
-        return
-    if _setting("api_key") or _setting("identity_token_file"):
-        return
-    host = urlsplit(_setting("base_url") or "https://api.wandb.ai").netloc
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        if netrc.netrc(os.path.expanduser(os.environ.get("NETRC", "~/.netrc"))).authenticators(
-            host
-        ):
-            return
-    raise InputError(
-        f"log.wandb_project is set, but there is no login for {host}: "
-        "run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
-    )
-
-
-def _setting(name: str) -> str | None:
-    """One of W&B's settings, from the environment or the files that its command line writes."""
-    system = Path(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")).expanduser()
-    local = Path(os.environ.get("WANDB_DIR", "."))
-    files = configparser.ConfigParser(interpolation=None)
-    with contextlib.suppress(configparser.Error):
-        files.read(folder / "settings" for folder in (system, local / "wandb", local / ".wandb"))
-    return os.environ.get(f"WANDB_{name.upper()}") or files.get("default", name, fallback=None)
 
 
 class WandbWriter:
-    """Writers with one `run_id` continue one W&B run. `folder` is local, for W&B's own files."""
+    """Sends a run's metrics to Weights & Biases in the background.
+
+    Writers with one `run_id` continue one W&B run. `folder` is local, for W&B's own files.
+    """
 
     def __init__(
         self,
@@ -68,7 +44,8 @@ class WandbWriter:
             "name": name,
             "config": dict(config),
         }
-        self._folder, self._say = Path(folder), say
+        self._folder = Path(folder)
+        self._say = say
         self._rows: queue.SimpleQueue[dict[str, float] | None] = queue.SimpleQueue()
         self._warned = False
         self._thread = threading.Thread(target=self._send, name="wandb", daemon=True)
@@ -84,12 +61,15 @@ class WandbWriter:
             self._warn(f"no answer in {_CLOSE_SECONDS} s")
 
     def _send(self) -> None:
-        """After a failure, the next row tries again with all that is unsent."""
-        run, closing = None, False
+        """The thread's loop. After a failure, the next row tries again with all that is unsent."""
+        run = None
+        closing = False
         unsent: deque[dict[str, float]] = deque()
         while not closing:
             try:
                 run = run or self._open()
+            except InputError as error:
+                self._warn(str(error))
             except Exception as error:  # nothing that W&B does may stop training
                 self._warn(repr(error))
             closing = self._receive(unsent)
@@ -114,6 +94,12 @@ class WandbWriter:
         os.environ.setdefault("WANDB_SILENT", "true")  # the login ignores the run's settings
         import wandb
 
+        # Left to itself, `wandb.init` would prompt for a missing key.
+        needs_login = wandb.setup().settings.mode not in _MODES_WITHOUT_LOGIN
+        if needs_login and not wandb.login(prompt=False, verify=False):
+            raise InputError(
+                "there is no login: run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline"
+            )
         options: dict[str, Any] = {"console": "off", "show_warnings": False}
         if "finish_timeout" in wandb.Settings.model_fields:
             options["finish_timeout"] = _CLOSE_SECONDS / 2

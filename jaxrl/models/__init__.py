@@ -1,1 +1,1 @@
-"""The decoder and its Hugging Face files."""
+"""The transformer, its parameters and its Hugging Face files."""

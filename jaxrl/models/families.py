@@ -7,12 +7,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Family:
+    """The models that share a `model_type`, described by how they differ from Llama."""
+
     settings: Mapping[str, Any]
-    """With transformers' defaults: its own settings, and common ones where it differs."""
+    """Defaults as in transformers, of the family's own settings and of common ones that differ."""
     fixed: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})
-    """Settings of which the decoder implements one value."""
+    """The settings of which the transformer implements only one value, with that value."""
     qkv_bias: bool = False
+    """Whether the query, key and value projections always have a bias."""
     qk_norm: bool = False
+    """Whether each head's queries and keys are normalised."""
     gemma_layers: bool = False
     """A GELU gate, scaled embeddings, norms that scale by 1 + w, and a norm after each block."""
     full_every: int | None = None
@@ -28,7 +32,7 @@ _QWEN = {
     "layer_types": None,
 }
 _GEMMA = Family(
-    {
+    settings={
         "num_key_value_heads": 4,
         "head_dim": 256,
         "tie_word_embeddings": True,
@@ -37,7 +41,7 @@ _GEMMA = Family(
         "sliding_window": 4096,
         "layer_types": None,
     },
-    {
+    fixed={
         "hidden_act": "gelu_pytorch_tanh",
         "hidden_activation": "gelu_pytorch_tanh",
         "use_bidirectional_attention": False,
@@ -46,12 +50,18 @@ _GEMMA = Family(
 )
 
 FAMILIES = {
-    "llama": Family({"attention_bias": False, "mlp_bias": False}),
+    "llama": Family(settings={"attention_bias": False, "mlp_bias": False}),
     "mistral": Family(
-        {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+        settings={
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131072,
+            "sliding_window": 4096,
+        }
     ),
-    "qwen2": Family(_QWEN, {"hidden_act": "silu", "use_mrope": False}, qkv_bias=True),
-    "qwen3": Family(_QWEN | {"head_dim": 128, "attention_bias": False}, qk_norm=True),
+    "qwen2": Family(
+        settings=_QWEN, fixed={"hidden_act": "silu", "use_mrope": False}, qkv_bias=True
+    ),
+    "qwen3": Family(settings=_QWEN | {"head_dim": 128, "attention_bias": False}, qk_norm=True),
     "gemma2": replace(
         _GEMMA,
         settings={

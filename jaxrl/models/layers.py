@@ -1,155 +1,215 @@
-"""The decoder's parts. A weight's path in the module tree is its name in a Hugging Face checkpoint.
+"""The parts of the transformer: linear maps, norms, attention, the MLP, and a layer made of them.
 
-In training the compiler places the weights. The sampler runs under `shard_map`, where a device sees
-only its slice of a weight, and the two sums over the tensor axis are written out in `Linear`.
+A parameter's path in the module tree is its name in a Hugging Face checkpoint, so the attributes
+that hold parameters must keep their names.
+
+In training, the compiler shards the parameters and adds the collectives. The sampler runs under
+`shard_map`, where a device sees only its own slice of a parameter. `Matrix.embed` and `Linear`
+notice that from the shapes, and then sum over the tensor axis themselves.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from jaxrl.distributed.mesh import Axes
 from jaxrl.kernels.matmul import project
 from jaxrl.models.spec import ModelSpec
 
+Hidden = Float[Array, "*batch embed"]
 Constrain = Callable[[Array, Axes], Array]
-Mix = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
-"""(queries, keys, values, this layer's cache) to (output, the new cache)."""
-Dimension = tuple[str | None, int]
+"""A function that tells the compiler how to shard an activation, given its logical axes."""
+CoreAttention = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
+"""Attention without its projections: (queries, keys, values, cache) to (output, new cache)."""
+
+
+class Dimension(NamedTuple):
+    """One dimension of a parameter."""
+
+    axis: str | None
+    """The logical axis, which `distributed.mesh.RULES` maps to the mesh. None is never sharded."""
+    size: int
 
 
 @dataclass(frozen=True)
 class Lora:
+    """The settings of a LoRA adapter. The default adapts nothing."""
+
     rank: int = 0
     alpha: float = 1.0
     targets: tuple[str, ...] = ()
+    """The names of the projections that get an adapter, such as `q_proj`."""
 
 
-def _declare(*dimensions: Dimension, mean: float = 0, deviation: float = 0) -> nnx.Param[Any]:
-    """A weight without a value: its logical axes and sizes, and how a random one starts."""
-    axes, shape = zip(*dimensions, strict=True)
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=axes, start=(mean, deviation))
+def _param(*dimensions: Dimension, init_mean: float = 0, init_std: float = 0) -> nnx.Param[Any]:
+    """A parameter without a value: its shape, its logical axes, and how a random one is drawn."""
+    shape = tuple(dimension.size for dimension in dimensions)
+    axes = tuple(dimension.axis for dimension in dimensions)
+    placeholder = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return nnx.Param(placeholder, axes=axes, init_mean=init_mean, init_std=init_std)
 
 
 class Matrix(nnx.Module):
-    def __init__(self, outputs: Dimension, inputs: Dimension, deviation: float) -> None:
-        self.weight = _declare(outputs, inputs, deviation=deviation)
-        self.outputs, self.inputs = outputs[1], inputs[1]
+    """A weight of the shape (outputs, inputs), for a product or as a table of embeddings."""
 
-    def times(self, x: Array) -> Array:
+    def __init__(self, outputs: Dimension, inputs: Dimension, init_std: float) -> None:
+        self.weight = _param(outputs, inputs, init_std=init_std)
+        self.output_size = outputs.size
+        self.input_size = inputs.size
+
+    def matmul(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        """`x @ weight.T`, in the type of `x`."""
         return project(x, self.weight[...], x.dtype)
 
-    def rows(self, ids: Array) -> Array:
+    def embed(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch inputs"]:
+        """The weight's row for each id."""
         table = self.weight[...]
-        if len(table) == self.outputs:
+        if len(table) == self.output_size:
             return table[ids]
-        owner, ids = jnp.divmod(ids, len(table))
-        here = owner == jax.lax.axis_index("tensor")
-        return jax.lax.psum(jnp.where(here[..., None], table[ids], 0), "tensor")
+        # This device has a slice of the table. It gives the rows that it has, and 0 for the rest.
+        shard, local_ids = jnp.divmod(ids, len(table))
+        is_local = shard == jax.lax.axis_index("tensor")
+        return jax.lax.psum(jnp.where(is_local[..., None], table[local_ids], 0), "tensor")
 
 
 class Linear(Matrix):
-    def __init__(
-        self, outputs: Dimension, inputs: Dimension, deviation: float, bias: bool, lora: Lora | None
-    ) -> None:
-        super().__init__(outputs, inputs, deviation)
-        self.bias = _declare(outputs) if bias else None
-        self.lora_scale = lora.alpha / lora.rank if lora else 0
-        if lora:  # A starts with the variance that PEFT gives it, and B at 0
-            self.lora_A = Matrix((None, lora.rank), inputs, (3 * self.inputs) ** -0.5)
-            self.lora_B = Matrix(outputs, (None, lora.rank), 0)
+    """A linear map, with an optional bias and an optional LoRA adapter."""
 
-    def __call__(self, x: Array) -> Array:
-        y = self.times(x)
+    def __init__(
+        self, outputs: Dimension, inputs: Dimension, init_std: float, bias: bool, lora: Lora | None
+    ) -> None:
+        super().__init__(outputs, inputs, init_std)
+        self.bias = _param(outputs) if bias else None
+        self.lora_scale = lora.alpha / lora.rank if lora else 0
+        if lora:
+            # A starts with the variance that PEFT gives it. B starts at 0, and so does the update.
+            rank = Dimension(axis=None, size=lora.rank)
+            self.lora_A = Matrix(outputs=rank, inputs=inputs, init_std=(3 * inputs.size) ** -0.5)
+            self.lora_B = Matrix(outputs=outputs, inputs=rank, init_std=0)
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        y = self.matmul(x)
         if self.lora_scale:
-            y += self.lora_B.times(self.lora_scale * self.lora_A.times(x))
-        if x.shape[-1] < self.inputs:
+            y += self.lora_B.matmul(self.lora_scale * self.lora_A.matmul(x))
+        if x.shape[-1] < self.input_size:
+            # This device has a slice of the inputs, so `y` is only its part of the sum.
             y = jax.lax.psum(y, "tensor")
-        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+        if self.bias is not None:
+            y += self.bias[...].astype(x.dtype)
+        return y
+
+
+def _projection(
+    spec: ModelSpec, lora: Lora, name: str, *, inputs: Dimension, outputs: Dimension, bias: bool
+) -> Linear:
+    """The projection called `name`, with an adapter if it is one of LoRA's targets."""
+    adapter = lora if name in lora.targets else None
+    return Linear(outputs, inputs, init_std=spec.initializer_range, bias=bias, lora=adapter)
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, a: ModelSpec, size: int) -> None:
-        self.centred, self.epsilon = a.family.gemma_layers, a.rms_norm_eps
-        self.weight = _declare((None, size), mean=0 if self.centred else 1)
+    """Root-mean-square normalisation of the last axis, computed in float32."""
+
+    def __init__(self, spec: ModelSpec, size: int) -> None:
+        self.epsilon = spec.rms_norm_eps
+        self.zero_centred = spec.family.gemma_layers  # Gemma scales by 1 + weight.
+        self.weight = _param(
+            Dimension(axis=None, size=size), init_mean=0 if self.zero_centred else 1
+        )
 
     def __call__(self, x: Array) -> Array:
-        wide, weight = x.astype(jnp.float32), self.weight[...].astype(x.dtype)
-        wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-        if self.centred:
-            return (wide * (1 + weight.astype(jnp.float32))).astype(x.dtype)
-        return wide.astype(x.dtype) * weight
-
-
-def _projections(a: ModelSpec, lora: Lora) -> Callable[[str, Dimension, Dimension, bool], Linear]:
-    return lambda name, outputs, inputs, bias: Linear(
-        outputs, inputs, a.initializer_range, bias, lora if name in lora.targets else None
-    )
+        normed = x.astype(jnp.float32)
+        weight = self.weight[...].astype(x.dtype)
+        normed *= jax.lax.rsqrt(jnp.square(normed).mean(-1, keepdims=True) + self.epsilon)
+        if self.zero_centred:
+            return (normed * (1 + weight.astype(jnp.float32))).astype(x.dtype)
+        return normed.astype(x.dtype) * weight
 
 
 class Attention(nnx.Module):
-    def __init__(self, a: ModelSpec, lora: Lora) -> None:
-        linear, embed = _projections(a, lora), ("embed", a.hidden_size)
-        queries = ("heads", a.num_attention_heads * a.head_dim)
-        keys = ("kv_heads", a.num_key_value_heads * a.head_dim)
-        bias = a.attention_bias or a.family.qkv_bias
-        self.q_proj = linear("q_proj", queries, embed, bias)
-        self.k_proj = linear("k_proj", keys, embed, bias)
-        self.v_proj = linear("v_proj", keys, embed, bias)
-        self.o_proj = linear("o_proj", embed, queries, a.attention_bias)
-        self.head_dim, self.has_norms = a.head_dim, a.family.qk_norm
-        if self.has_norms:
-            self.q_norm, self.k_norm = RMSNorm(a, a.head_dim), RMSNorm(a, a.head_dim)
+    """Grouped-query self-attention: the projections around a `CoreAttention`."""
 
-    def __call__(self, x: Array, mix: Mix, cache: Any) -> tuple[Array, Any]:
-        q, k, v = (
-            linear(x).reshape(*x.shape[:-1], -1, self.head_dim)
-            for linear in (self.q_proj, self.k_proj, self.v_proj)
+    def __init__(self, spec: ModelSpec, lora: Lora) -> None:
+        embed = Dimension(axis="embed", size=spec.hidden_size)
+        heads = Dimension(axis="heads", size=spec.num_attention_heads * spec.head_dim)
+        kv_heads = Dimension(axis="kv_heads", size=spec.num_key_value_heads * spec.head_dim)
+        bias = spec.attention_bias or spec.family.qkv_bias
+        self.q_proj = _projection(spec, lora, "q_proj", inputs=embed, outputs=heads, bias=bias)
+        self.k_proj = _projection(spec, lora, "k_proj", inputs=embed, outputs=kv_heads, bias=bias)
+        self.v_proj = _projection(spec, lora, "v_proj", inputs=embed, outputs=kv_heads, bias=bias)
+        self.o_proj = _projection(
+            spec, lora, "o_proj", inputs=heads, outputs=embed, bias=spec.attention_bias
         )
-        if self.has_norms:
-            q, k = self.q_norm(q), self.k_norm(k)
-        output, cache = mix(q, k, v, cache)
-        return self.o_proj(output.reshape(*x.shape[:-1], -1)), cache
+        self.head_dim = spec.head_dim
+        self.has_qk_norm = spec.family.qk_norm
+        if self.has_qk_norm:
+            self.q_norm = RMSNorm(spec, spec.head_dim)
+            self.k_norm = RMSNorm(spec, spec.head_dim)
+
+    def __call__(self, x: Hidden, core: CoreAttention, cache: Any) -> tuple[Hidden, Any]:
+        batch_shape = x.shape[:-1]
+        q = self.q_proj(x).reshape(*batch_shape, -1, self.head_dim)
+        k = self.k_proj(x).reshape(*batch_shape, -1, self.head_dim)
+        v = self.v_proj(x).reshape(*batch_shape, -1, self.head_dim)
+        if self.has_qk_norm:
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+        output, cache = core(q, k, v, cache)
+        return self.o_proj(output.reshape(*batch_shape, -1)), cache
 
 
 class MLP(nnx.Module):
-    def __init__(self, a: ModelSpec, lora: Lora) -> None:
-        linear, embed = _projections(a, lora), ("embed", a.hidden_size)
-        inner = ("mlp", a.intermediate_size)
-        self.gate_proj = linear("gate_proj", inner, embed, a.mlp_bias)
-        self.up_proj = linear("up_proj", inner, embed, a.mlp_bias)
-        self.down_proj = linear("down_proj", embed, inner, a.mlp_bias)
-        self.uses_gelu = a.family.gemma_layers
+    """A gated feed-forward block: SwiGLU, or GeGLU in Gemma."""
 
-    def __call__(self, x: Array, constrain: Constrain) -> Array:
+    def __init__(self, spec: ModelSpec, lora: Lora) -> None:
+        embed = Dimension(axis="embed", size=spec.hidden_size)
+        mlp = Dimension(axis="mlp", size=spec.intermediate_size)
+        bias = spec.mlp_bias
+        self.gate_proj = _projection(spec, lora, "gate_proj", inputs=embed, outputs=mlp, bias=bias)
+        self.up_proj = _projection(spec, lora, "up_proj", inputs=embed, outputs=mlp, bias=bias)
+        self.down_proj = _projection(spec, lora, "down_proj", inputs=mlp, outputs=embed, bias=bias)
+        self.uses_gelu = spec.family.gemma_layers
+
+    def __call__(self, x: Hidden, constrain: Constrain) -> Hidden:
         gate = self.gate_proj(x)
-        inner = (jax.nn.gelu(gate) if self.uses_gelu else jax.nn.silu(gate)) * self.up_proj(x)
-        return self.down_proj(constrain(inner, ("batch", None, "mlp")))
+        gate = jax.nn.gelu(gate) if self.uses_gelu else jax.nn.silu(gate)
+        inner = constrain(gate * self.up_proj(x), ("batch", None, "mlp"))
+        return self.down_proj(inner)
 
 
 class Layer(nnx.Module):
-    def __init__(self, a: ModelSpec, lora: Lora) -> None:
-        self.input_layernorm = RMSNorm(a, a.hidden_size)
-        self.self_attn = Attention(a, lora)
-        self.post_attention_layernorm = RMSNorm(a, a.hidden_size)
-        self.mlp = MLP(a, lora)
-        self.norms_outputs = a.family.gemma_layers
-        if self.norms_outputs:
-            self.pre_feedforward_layernorm = RMSNorm(a, a.hidden_size)
-            self.post_feedforward_layernorm = RMSNorm(a, a.hidden_size)
+    """One transformer layer: attention and then an MLP, each added to the residual stream.
 
-    def __call__(self, x: Array, mix: Mix, cache: Any, constrain: Constrain) -> tuple[Array, Any]:
-        by_row = "batch", None, None
-        x = constrain(x, by_row)
-        attended, cache = self.self_attn(self.input_layernorm(x), mix, cache)
-        if self.norms_outputs:
-            x = constrain(x + self.post_attention_layernorm(attended), by_row)
-            inner = self.mlp(self.pre_feedforward_layernorm(x), constrain)
-            return x + self.post_feedforward_layernorm(inner), cache
-        x = constrain(x + attended, by_row)
-        return x + self.mlp(self.post_attention_layernorm(x), constrain), cache
+    Each block has a norm before it. In Gemma it has one after it too, and there the name
+    `post_attention_layernorm` means the norm after attention, not the one before the MLP.
+    """
+
+    def __init__(self, spec: ModelSpec, lora: Lora) -> None:
+        self.input_layernorm = RMSNorm(spec, spec.hidden_size)
+        self.self_attn = Attention(spec, lora)
+        self.post_attention_layernorm = RMSNorm(spec, spec.hidden_size)
+        self.mlp = MLP(spec, lora)
+        self.has_post_norms = spec.family.gemma_layers
+        if self.has_post_norms:
+            self.pre_feedforward_layernorm = RMSNorm(spec, spec.hidden_size)
+            self.post_feedforward_layernorm = RMSNorm(spec, spec.hidden_size)
+
+    def __call__(
+        self, x: Hidden, core: CoreAttention, cache: Any, constrain: Constrain
+    ) -> tuple[Hidden, Any]:
+        by_batch = ("batch", None, None)
+        x = constrain(x, by_batch)
+        attended, cache = self.self_attn(self.input_layernorm(x), core, cache)
+        if self.has_post_norms:
+            x = constrain(x + self.post_attention_layernorm(attended), by_batch)
+            transformed = self.mlp(self.pre_feedforward_layernorm(x), constrain)
+            x += self.post_feedforward_layernorm(transformed)
+        else:
+            x = constrain(x + attended, by_batch)
+            x += self.mlp(self.post_attention_layernorm(x), constrain)
+        return x, cache

@@ -1,4 +1,4 @@
-"""The decoder's weights as a flat dict, which everything outside this package works with."""
+"""A model's parameters as a flat dict, which is how all other packages handle them."""
 
 import functools
 import math
@@ -21,102 +21,149 @@ from jaxrl.models.transformer import Transformer
 
 T = TypeVar("T")
 Params = dict[str, jax.Array]
-"""By Hugging Face name. Checkpoints use the same names."""
+"""Parameters by their Hugging Face names. Checkpoints use the same names."""
 
 
 @dataclass(frozen=True)
 class ParamSpec:
+    """Everything about a parameter but its value."""
+
     path: tuple[Any, ...]
+    """Where it is in the `Transformer`'s tree of modules."""
     shape: tuple[int, ...]
     axes: Axes
-    start: tuple[float, float]
-    """The mean and deviation of a random one."""
+    """The logical axis of each dimension."""
+    init_mean: float
+    init_std: float
+    """A random value is drawn from the normal distribution with this mean and deviation."""
 
 
 class Network:
-    """An architecture's declarations, which drive initialisation, loading and restoring."""
+    """A transformer without values: the names, shapes and shardings of its parameters.
 
-    def __init__(self, architecture: ModelSpec, lora: Lora | None = None) -> None:
-        self.spec, self.lora = architecture, lora
-        self._graph, state = nnx.split(Transformer(architecture, lora or Lora()))
+    Initialising, loading, restoring and compiling ahead of time all follow `param_specs`.
+
+    Attributes:
+        param_specs: The `ParamSpec` of each parameter, by name.
+        adapter: The names of the LoRA parameters.
+        base: The names of all other parameters.
+        trained: The names of the parameters that training changes: the adapter, if there is one.
+        frozen: The names of the parameters that it leaves as they are.
+        size: The number of scalars in all parameters.
+    """
+
+    def __init__(self, spec: ModelSpec, lora: Lora | None = None) -> None:
+        self.spec = spec
+        self.lora = lora
+        self._graph, state = nnx.split(Transformer(spec, lora or Lora()))
         self.param_specs = {
-            _name(path): ParamSpec(path, weight.get_value().shape, weight.axes, weight.start)
-            for path, weight in nnx.to_flat_state(state)
+            _name(path): ParamSpec(
+                path=path,
+                shape=param.get_value().shape,
+                axes=param.axes,
+                init_mean=param.init_mean,
+                init_std=param.init_std,
+            )
+            for path, param in nnx.to_flat_state(state)
         }
         self.adapter = [name for name in self.param_specs if ".lora_" in name]
         self.base = [name for name in self.param_specs if ".lora_" not in name]
-        self.trained, self.frozen = (self.adapter, self.base) if lora else (self.base, [])
+        self.trained = self.adapter if lora else self.base
+        self.frozen = self.base if lora else []
         self.size = self.count(self.param_specs)
 
     def count(self, names: Iterable[str]) -> int:
+        """The number of scalars in the named parameters."""
         return sum(math.prod(self.param_specs[name].shape) for name in names)
 
     def only_trained(self, by_name: Mapping[str, T]) -> dict[str, T]:
-        """The part that has gradients and optimizer state, and that checkpoints hold."""
+        """The entries that have gradients and optimizer state, and that checkpoints hold."""
         return {name: by_name[name] for name in self.trained}
 
-    def bind(self, weights: Params) -> Transformer:
-        by_path = {d.path: weights[name] for name, d in self.param_specs.items()}
+    def bind(self, params: Params) -> Transformer:
+        """The transformer with these values for its parameters, ready to be called."""
+        by_path = {param_spec.path: params[name] for name, param_spec in self.param_specs.items()}
         return nnx.merge(self._graph, traverse_util.unflatten_dict(by_path))
 
     def shardings(self, mesh: Mesh) -> dict[str, NamedSharding]:
-        return {name: sharding(mesh, d.shape, d.axes) for name, d in self.param_specs.items()}
-
-    def abstract(self, mesh: Mesh, dtype: str = "float32") -> dict[str, jax.ShapeDtypeStruct]:
-        """Trained weights are float32, and frozen ones have the compute type."""
-        kinds = dict.fromkeys(self.trained, "float32")
+        """How each parameter is split over `mesh`."""
         return {
-            name: jax.ShapeDtypeStruct(
-                self.param_specs[name].shape, kinds.get(name, dtype), sharding=target
-            )
-            for name, target in self.shardings(mesh).items()
+            name: sharding(mesh, param_spec.shape, param_spec.axes)
+            for name, param_spec in self.param_specs.items()
         }
 
-    def for_sampling(self, weights: Params, mesh: Mesh, dtype: str) -> Params:
-        """Some weights in the compute type, laid out so that each device holds whole heads."""
-        a, result = self.spec, {}
-        copies = a.split_kv_heads(mesh.shape["tensor"]) // a.num_key_value_heads
-        for name, weight in weights.items():
-            weight = weight.astype(dtype)
+    def abstract(self, mesh: Mesh, dtype: str = "float32") -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape, type and sharding of each parameter in training.
+
+        Trained parameters are float32, and frozen ones have the compute type `dtype`.
+        """
+        trained = set(self.trained)
+        return {
+            name: jax.ShapeDtypeStruct(
+                shape=self.param_specs[name].shape,
+                dtype="float32" if name in trained else dtype,
+                sharding=param_sharding,
+            )
+            for name, param_sharding in self.shardings(mesh).items()
+        }
+
+    def for_sampling(self, params: Params, mesh: Mesh, dtype: str) -> Params:
+        """Some or all parameters as the sampler needs them, in the compute type `dtype`.
+
+        Key-value heads are repeated until each device of the tensor axis can hold whole heads.
+        """
+        kv_heads = self.spec.num_key_value_heads
+        copies = self.spec.split_kv_heads(mesh.shape["tensor"]) // kv_heads
+        result = {}
+        for name, param in params.items():
+            param = param.astype(dtype)
             if self.param_specs[name].axes[0] == "kv_heads":
-                by_head = weight.reshape(a.num_key_value_heads, -1)
-                weight = jnp.repeat(by_head, copies, axis=0).reshape(-1, *weight.shape[1:])
-            result[name] = weight
+                by_head = param.reshape(kv_heads, -1)
+                param = jnp.repeat(by_head, copies, axis=0).reshape(-1, *param.shape[1:])
+            result[name] = param
         return result
 
     @property
     def passes_per_gradient(self) -> int:
-        """Its cost in forward passes: frozen weights need no gradient of their own."""
+        """The cost of a gradient, in forward passes. Frozen parameters save one of the three."""
         return 2 if self.lora else 3
 
     def forward_flops(self, tokens: int, targets: int) -> float:
-        """Of the products with weights, when `targets` of the tokens reach the output head."""
-        table = self.spec.vocab_size * self.spec.hidden_size
-        layers = self.size - table * (1 if self.spec.tie_word_embeddings else 2)
-        return 2.0 * (layers * tokens + table * targets)
+        """The FLOPs of a forward pass over `tokens`, of which `targets` reach the output head.
 
-    def random_weights(self, abstract: Mapping[str, jax.ShapeDtypeStruct], seed: int) -> Params:
-        """The same values on any mesh, made where they will live."""
+        Only products with parameters count, so attention's scores do not.
+        """
+        table_size = self.spec.vocab_size * self.spec.hidden_size
+        table_count = 1 if self.spec.tie_word_embeddings else 2
+        layers_size = self.size - table_size * table_count
+        return 2.0 * (layers_size * tokens + table_size * targets)
+
+    def random_params(self, abstract: Mapping[str, jax.ShapeDtypeStruct], seed: int) -> Params:
+        """Random values for the parameters in `abstract`, made on the devices that will hold them.
+
+        A value depends on the seed and the parameter's name, and not on the mesh.
+        """
         key = root_key(seed, Purpose.WEIGHTS)
-        return {
-            name: _initial(
-                key, np.uint32(zlib.crc32(name.encode())), like, self.param_specs[name].start
-            )
-            for name, like in abstract.items()
-        }
+        params = {}
+        for name, like in abstract.items():
+            param_spec = self.param_specs[name]
+            name_hash = np.uint32(zlib.crc32(name.encode()))
+            params[name] = _initial(key, name_hash, like, param_spec.init_mean, param_spec.init_std)
+        return params
 
 
 def _name(path: tuple[Any, ...]) -> str:
+    """The Hugging Face name of the parameter at `path`."""
     name = ".".join(map(str, path))
     return name if path[0] == "lm_head" else f"model.{name}"
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _initial(
-    key: np.ndarray, salt: np.uint32, like: jax.ShapeDtypeStruct, start: tuple[float, float]
+    key: np.ndarray, name_hash: np.uint32, like: jax.ShapeDtypeStruct, mean: float, std: float
 ) -> jax.Array:
-    mean, deviation = start
+    """A random parameter with the shape, type and sharding of `like`."""
     value = jnp.full(like.shape, mean, jnp.float32)
-    if deviation:
-        value += deviation * jax.random.normal(jax.random.fold_in(key, salt), like.shape)
+    if std:
+        value += std * jax.random.normal(jax.random.fold_in(key, name_hash), like.shape)
     return jax.lax.with_sharding_constraint(value.astype(like.dtype), like.sharding)

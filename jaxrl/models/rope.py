@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways in which models stretch them."""
+"""The frequencies of rotary position embeddings (RoPE), and their scaling to longer contexts."""
 
 import math
 from collections.abc import Mapping
@@ -21,6 +21,11 @@ _TYPES: dict[str, tuple[set[str], set[str]]] = {
 
 @dataclass(frozen=True)
 class RopeScaling:
+    """How a model stretches RoPE beyond its original context. The default does not stretch it.
+
+    The fields have their names in transformers.
+    """
+
     rope_type: str = "default"
     factor: float = 1.0
     original_max_position_embeddings: float = 0
@@ -29,37 +34,51 @@ class RopeScaling:
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     attention_factor: float = 1.0
-    """Multiplies queries and keys."""
+    """A factor on both queries and keys."""
 
     def frequencies(self, theta: float, head_dim: int) -> np.ndarray:
-        """Frequencies that make few turns in the original context are slowed by `factor`."""
+        """The angle per position, for each pair of a head's dimensions.
+
+        Linear scaling divides all frequencies by `factor`. Llama 3 and YaRN divide only those that
+        make few turns in the original context, keep those that make many, and blend in between.
+        """
         pairs = np.arange(head_dim // 2)
-        plain = theta ** (-2 * pairs / head_dim)
-        context = self.original_max_position_embeddings / (2 * math.pi)
+        unscaled = theta ** (-2 * pairs / head_dim)
+        # A frequency times this is the number of turns that it makes in the original context.
+        turns_per_frequency = self.original_max_position_embeddings / (2 * math.pi)
         if self.rope_type == "llama3":
-            band = self.low_freq_factor, self.high_freq_factor
-            return plain * np.interp(plain * context, band, (1 / self.factor, 1))
+            turns = unscaled * turns_per_frequency
+            band = (self.low_freq_factor, self.high_freq_factor)
+            return unscaled * np.interp(turns, band, (1 / self.factor, 1))
         if self.rope_type == "yarn":
-            turns = self.beta_fast, self.beta_slow
-            first, last = (head_dim / 2 * math.log(context / n, theta) for n in turns)
-            first, last = max(0, math.floor(first)), min(head_dim - 1, math.ceil(last))
-            return plain * np.interp(pairs, (first, max(last, first + 1e-3)), (1, 1 / self.factor))
-        return plain / self.factor
+
+            def pair_that_makes(turns: float) -> float:
+                return head_dim / 2 * math.log(turns_per_frequency / turns, theta)
+
+            first = max(0, math.floor(pair_that_makes(self.beta_fast)))
+            last = min(head_dim - 1, math.ceil(pair_that_makes(self.beta_slow)))
+            band = (first, max(last, first + 1e-3))
+            return unscaled * np.interp(pairs, band, (1, 1 / self.factor))
+        return unscaled / self.factor
 
 
 def read_scaling(settings: Mapping[str, Any], context: int, where: str) -> RopeScaling:
-    """From `rope_scaling`, or from `rope_parameters` less its theta."""
+    """The scaling in a config's `rope_scaling`, or in its `rope_parameters` without the theta.
+
+    `context` is the model's context length, and `where` begins each error message.
+    """
     values = {name: value for name, value in settings.items() if value is not None}
     old_name = values.pop("type", "default")
     kind = values.pop("rope_type", old_name)
     if not isinstance(kind, str) or kind not in _TYPES:
         raise InputError(f"{where} of type {kind!r} is not supported.")
     needed, optional = _TYPES[kind]
-    if missing := sorted(needed - values.keys()):
+    missing = sorted(needed - values.keys())
+    if missing:
         raise InputError(f"{where} lacks {', '.join(missing)}.")
     for name, value in values.items():
         if (name, value) in (("partial_rotary_factor", 1), ("truncate", True)):
-            continue
+            continue  # These values change nothing.
         if name not in needed | optional or type(value) not in (int, float) or value <= 0:
             raise InputError(
                 f"{where}: {name}={value!r} is not supported for the type {kind!r}. "
@@ -69,7 +88,7 @@ def read_scaling(settings: Mapping[str, Any], context: int, where: str) -> RopeS
     if kind == "yarn":
         values.setdefault(_ORIGINAL, context)
         values.setdefault("attention_factor", 1 + 0.1 * math.log(max(1, values["factor"])))
-    scaling = RopeScaling(kind, **values)
+    scaling = RopeScaling(rope_type=kind, **values)
     if scaling.high_freq_factor <= scaling.low_freq_factor:
         raise InputError(f"{where}: high_freq_factor must be above low_freq_factor.")
     return scaling

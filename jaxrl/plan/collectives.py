@@ -1,4 +1,4 @@
-"""Count the collectives in a compiled program's text."""
+"""The collectives in a compiled program, read from its HLO."""
 
 import re
 from typing import NamedTuple
@@ -9,10 +9,14 @@ _KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collectiv
 
 
 class Collective(NamedTuple):
+    """One instruction with which devices exchange data."""
+
     kind: str
-    """A `send` is a transfer between slices."""
+    """Its opcode, such as `all-gather`. A `send` is a transfer between slices."""
     result_bytes: int
+    """The size of its result on one device."""
     times: int
+    """How often it runs in one call of the program."""
     in_loop: bool
 
 
@@ -27,7 +31,8 @@ def find_collectives(text: str, open_loop_turns: int) -> list[Collective]:
 
     def visit(computation: Computation, scope: str, times: int, in_loop: bool) -> None:
         for instruction in computation.instructions.values():
-            if kind := _kind(instruction, computation):
+            kind = _kind(instruction, computation)
+            if kind:
                 chain = re.search(r'chain_id="(\d+)"', instruction.attributes)
                 identity = chain[1] if chain else instruction.name
                 unique[scope, identity] = Collective(
@@ -37,12 +42,12 @@ def find_collectives(text: str, open_loop_turns: int) -> list[Collective]:
                 condition, body = module.callees(instruction)
                 turns = instruction.trip_count or _constant_limit(condition) or open_loop_turns
                 for part in (condition, body):
-                    visit(part, part.name, times * turns, True)
+                    visit(part, part.name, times * turns, in_loop=True)
             else:
                 for callee in module.callees(instruction):
                     visit(callee, scope, times, in_loop)
 
-    visit(module.entry, module.entry.name, 1, False)
+    visit(module.entry, module.entry.name, times=1, in_loop=False)
     return list(unique.values())
 
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from jaxrl.learning.sizes import new_tokens
+from jaxrl.models.model import Model
 from jaxrl.plan.workload import Workload
-from jaxrl.run.layout import Layout
 from jaxrl.sampler.sampler import Sampler
 
 
@@ -22,20 +21,20 @@ class DecodeStep:
     """A sequence's mean length, with its prompt."""
     weight_bytes: int
     live_bytes: int
-    """Of the distinct tokens in the cache."""
+    """The bytes of the distinct tokens in the cache."""
     page_bytes: int
-    """Of the pages that hold them. All bytes are those of one device."""
+    """The bytes of the pages that hold them. All bytes are those of one device."""
 
     @property
     def needed_bytes(self) -> int:
         return self.weight_bytes + self.live_bytes
 
 
-def expected_step(layout: Layout, sampler: Sampler, workload: Workload) -> DecodeStep:
+def expected_step(workload: Workload, model: Model, sampler: Sampler) -> DecodeStep:
     sizes = sampler.sizes
     prompt = float(workload.lengths.mean())
-    response = new_tokens(layout.config) / 2
-    distinct = response + prompt / layout.config.rollout.samples_per_prompt
+    response = workload.limits.response_tokens / 2
+    distinct = response + prompt / workload.config.rollout.samples_per_prompt
     # Each page table holds a sequence's distinct tokens, but none that are behind its window.
     live = sum(min(distinct, window or distinct) for window in sizes.windows) / len(sizes.windows)
     # On average half of the last page is empty, and half of the first is a copy of the prompt's.
@@ -44,12 +43,12 @@ def expected_step(layout: Layout, sampler: Sampler, workload: Workload) -> Decod
 
     tensor = sampler.runner.mesh.shape["tensor"]
     token_bytes = sampler.runner.cache_spec.token_bytes / tensor
-    weights_read = layout.model.forward_flops(1, 1) / 2
+    weights_read = model.network.forward_flops(1, 1) / 2
     return DecodeStep(
         batch=batch,
         width=next(width for width in sizes.decode_widths if width >= batch),
         context_tokens=round(prompt + response),
-        weight_bytes=round(weights_read * jnp.dtype(layout.dtype).itemsize / tensor),
+        weight_bytes=round(weights_read * jnp.dtype(model.dtype).itemsize / tensor),
         live_bytes=round(batch * live * token_bytes),
         page_bytes=round(batch * paged * token_bytes),
     )

@@ -27,6 +27,8 @@ _CALLEES = re.compile(r"(?:calls|to_apply|body|condition|_computations?)=(\{[^}]
 
 
 class ArrayType(NamedTuple):
+    """The type of an array in HLO, such as `f32[8,128]`, and its size."""
+
     dtype: str
     shape: tuple[int, ...]
     bytes: int
@@ -34,10 +36,12 @@ class ArrayType(NamedTuple):
 
 @dataclass(frozen=True)
 class Instruction:
+    """One operation of a computation."""
+
     name: str
     opcode: str
     results: tuple[ArrayType, ...]
-    """One array, or those of a tuple, flattened."""
+    """The type of its result: one array, or those of a tuple, flattened."""
     arguments: str
     """The text between the parentheses: the operands, or a constant's value."""
     attributes: str
@@ -45,6 +49,7 @@ class Instruction:
 
     @property
     def operands(self) -> list[str]:
+        """The names of the instructions whose results it takes."""
         return _NAME.findall(self.arguments)
 
     @property
@@ -69,9 +74,11 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Computation:
+    """A function in HLO: a list of instructions, one of which gives its result."""
+
     name: str
     instructions: dict[str, Instruction]
-    """By name, each after its operands."""
+    """The instructions by name, each after its operands."""
     root: Instruction
     """The instruction whose result the computation returns."""
 
@@ -81,6 +88,8 @@ class Computation:
 
 @dataclass(frozen=True)
 class Module:
+    """A compiled program: its computations by name, and the one at which it starts."""
+
     computations: dict[str, Computation]
     entry: Computation
 

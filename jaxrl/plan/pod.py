@@ -7,30 +7,34 @@ from typing import Any
 
 from jaxrl.distributed.chips import CHIPS
 from jaxrl.distributed.mesh import batch_shards, device_bytes, platform
-from jaxrl.learning.sizes import new_tokens
-from jaxrl.models.network import Network
 from jaxrl.plan.collectives import Collective, find_collectives
-from jaxrl.plan.programs import Compiled, RunPrograms
+from jaxrl.plan.decoding import expected_step
+from jaxrl.plan.programs import Compiled, plan_phases
 from jaxrl.plan.traffic import open_loops, step_bytes
 from jaxrl.plan.workload import Workload
-from jaxrl.run.layout import Layout
+from jaxrl.run.describe import describe_layout, describe_micro_batch
 
 _GIB = 2**30
 
 
 class PodPlan:
+    """The programs of a run, compiled for devices that need not be there."""
+
     def __init__(self, workload: Workload, devices: list[Any]) -> None:
+        self.engine = workload.engine(devices)
+        self.phases = plan_phases(workload, self.engine)
+        self.compiled: dict[str, dict[str, Compiled]] = {name: {} for name in self.phases}
         self._workload = workload
-        self.layout = Layout(workload.config, workload.spec, workload.vocabulary, devices)
-        self.programs = RunPrograms(self.layout, workload)
+        self._config = workload.config
+        self._model = self.engine.trainer.model
+        self._shape = self.engine.trainer.sizer.expected_shapes[-1]
         self._chip = CHIPS[devices[0].device_kind]
-        self._hbm_bytes = device_bytes(self.layout.mesh)
-        self.compiled: dict[str, dict[str, Compiled]] = {name: {} for name in self.programs.phases}
+        self._hbm_bytes = device_bytes(self._model.mesh)
 
     def compile(self, announce: Callable[[str], None]) -> None:
-        """Compile nothing if the arrays alone are too large."""
+        """Compile every program, unless the arrays alone are too large."""
         if self._peak() <= self._hbm_bytes:
-            for name, phase in self.programs.phases.items():
+            for name, phase in self.phases.items():
                 for label, program in phase.programs.items():
                     announce(f"compiling {name}: {label}")
                     self.compiled[name][label] = program.compile()
@@ -38,9 +42,10 @@ class PodPlan:
     def _memory(self) -> dict[str, dict[str, int]]:
         code = sum(c.code_bytes for phase in self.compiled.values() for c in phase.values())
         memory = {}
-        for name, phase in self.programs.phases.items():
+        for name, phase in self.phases.items():
             parts = dict(phase.held)
-            if compiled := self.compiled[name].values():
+            compiled = self.compiled[name].values()
+            if compiled:
                 parts |= {"temporaries": max(c.temporary_bytes for c in compiled), "code": code}
             memory[name] = parts | {"total": sum(parts.values())}
         return memory
@@ -49,13 +54,13 @@ class PodPlan:
         return max(parts["total"] for parts in self._memory().values())
 
     def describe(self) -> dict[str, Any]:
-        sampler = self.programs.sampler
+        sampler = self.engine.sampler
         result = {
-            "layout": self.layout.describe(sampler),
+            "layout": describe_layout(self.engine),
             "cache_tokens_per_replica": sampler and sampler.sizes.cache_tokens,
             "decode": self.describe_decode(),
             "sampler": sampler and dataclasses.asdict(sampler.sizes),
-            "micro_batch": dataclasses.asdict(self.programs.gradients.sizes),
+            "micro_batch": describe_micro_batch(self.engine.trainer),
             "memory_bytes": self._memory(),
             "peak_bytes": self._peak(),
             "hbm_bytes": self._hbm_bytes,
@@ -67,17 +72,17 @@ class PodPlan:
 
     def describe_decode(self) -> dict[str, int] | None:
         """The step to expect and, where the compiled program shows them, the bytes it moves."""
-        sampler = self.programs.sampler
+        sampler = self.engine.sampler
         if sampler is None:
             return None
-        step = self.programs.decode_step
+        step = expected_step(self._workload, self._model, sampler)
         described = {
             "batch": step.batch * sampler.replicas,
             "context_tokens": step.context_tokens,
             "bytes_needed": step.needed_bytes,
         }
         compiled = self.compiled["sampling"].get("decode")
-        on_gpu = platform(self.layout.mesh) == "gpu"
+        on_gpu = platform(self._model.mesh) == "gpu"
         # The reference kernel is compiled for each length of the list of pages, as it is needed.
         if on_gpu and compiled and compiled.text and sampler.sizes.skips_padding:
             array = sampler.runner.abstract_state.cache[0]
@@ -87,8 +92,10 @@ class PodPlan:
         return described
 
     def advice(self) -> str:
-        """For a run that does not fit."""
-        config, hbm, peak = self.layout.config, self._hbm_bytes, self._peak()
+        """The message for a run that does not fit."""
+        config = self._config
+        hbm = self._hbm_bytes
+        peak = self._peak()
         changes: dict[str, None] = {}
         for name, parts in self._memory().items():
             if parts["total"] <= hbm:
@@ -96,7 +103,7 @@ class PodPlan:
             state = parts["weights"] * 2 + parts["optimizer"] + parts["reference"]
             if state > hbm / 2 or name == "update":
                 changes["use a larger --topology"] = None
-                if self.layout.mesh.shape["data"] > 1:
+                if self._model.mesh.shape["data"] > 1:
                     changes["lower mesh.data, so that more devices share the weights"] = None
                 if not config.model.lora_rank:
                     changes["set model.lora_rank, to train an adapter"] = None
@@ -116,73 +123,84 @@ class PodPlan:
         )
 
     def _micro_batches(self) -> int:
-        """In an update, if every response has the longest length."""
-        rollout, sizes = self.layout.config.rollout, self.programs.gradients.sizes
+        """The micro-batches of an update, if every response has the longest length."""
+        rollout = self._config.rollout
+        row_tokens = self._shape.row_tokens
         prompt = round(float(self._workload.lengths.mean())) - 1
-        new = new_tokens(self.layout.config)
-        per_row = (sizes.row_tokens - prompt) // max(1, new)
-        group = prompt + rollout.samples_per_prompt * new
-        rows_per_group = math.ceil(rollout.samples_per_prompt / max(1, per_row))
-        groups = rollout.prompts_per_step / self.layout.config.optimizer.minibatches_per_step
-        rows = groups * rows_per_group / max(1, sizes.row_tokens // group)
-        return math.ceil(rows / sizes.rows_per_shard / batch_shards(self.layout.mesh))
+        response = self._workload.limits.response_tokens
+        responses_per_row = max(1, (row_tokens - prompt) // max(1, response))
+        rows_per_group = math.ceil(rollout.samples_per_prompt / responses_per_row)
+        groups_per_row = max(1, row_tokens // (prompt + rollout.samples_per_prompt * response))
+        groups = rollout.prompts_per_step / self._config.optimizer.minibatches_per_step
+        rows = groups * rows_per_group / groups_per_row
+        return math.ceil(rows / self._shape.rows_per_shard / batch_shards(self._model.mesh))
 
     def _collectives(self) -> dict[str, Any]:
-        sizes, micro_batches = self.programs.gradients.sizes, self._micro_batches()
-        chunks = math.ceil(sizes.rows_per_shard * sizes.row_tokens / sizes.head_chunk_tokens)
-        per_update = [
-            found._replace(times=found.times * (micro_batches if per_batch else 1))
-            for label, compiled in self.compiled["update"].items()
-            for per_batch in [label in ("gradient", "reference", "teacher")]
-            for found in find_collectives(compiled.text, chunks)
+        shape = self._shape
+        micro_batches = self._micro_batches()
+        chunks = math.ceil(shape.rows_per_shard * shape.row_tokens / shape.head_chunk_tokens)
+        per_update = []
+        for label, compiled in self.compiled["update"].items():
+            calls = 1 if label in ("norm", "optimizer") else micro_batches
+            for found in find_collectives(compiled.text, chunks):
+                per_update.append(found._replace(times=found.times * calls))
+        texts = {label: each.text for label, each in self.compiled.get("sampling", {}).items()}
+        steps = self.engine.sampler.sizes.dispatch_steps if self.engine.sampler else 1
+        per_token = [
+            found._replace(times=max(1, found.times // steps))
+            for found in find_collectives(texts.get("decode", ""), 1)
+            if found.in_loop
         ]
-        sampling = {label: c.text for label, c in self.compiled.get("sampling", {}).items()}
-        cast, decode = (find_collectives(sampling.get(x, ""), 1) for x in ("cast", "decode"))
-        steps = self.programs.sampler.sizes.dispatch_steps if self.programs.sampler else 1
-        per_token = (x._replace(times=max(1, x.times // steps)) for x in decode if x.in_loop)
         return {
             "per_decoded_token": _totals(per_token),
-            "per_rollout": _totals(cast),
+            "per_rollout": _totals(find_collectives(texts.get("cast", ""), 1)),
             "per_update": _totals(per_update),
             "micro_batches_per_update": micro_batches,
         }
 
     def _roofline(self) -> dict[str, float]:
-        """At the chip's peaks, with full-length responses, and no attention or communication."""
-        layout, config, model = self.layout, self.layout.config, self.layout.model
-        peak, groups = self._chip.flops * layout.mesh.size, config.rollout.prompts_per_step
-        prompts = round(groups * float(self._workload.lengths.mean()))
-        new = groups * config.rollout.samples_per_prompt * new_tokens(config)
-        token = sample = 0.0
-        if sampler := self.programs.sampler:
-            step = self.programs.decode_step
-            replica_peak = peak / sampler.replicas
-            token = max(
+        """The times at the chip's peaks, for the longest responses, with only weight products."""
+        config = self._config
+        network = self._model.network
+        sampler = self.engine.sampler
+        peak = self._chip.flops * self._model.mesh.size
+        groups = config.rollout.prompts_per_step
+        samples = groups * config.rollout.samples_per_prompt
+        prompt_tokens = round(groups * float(self._workload.lengths.mean()))
+        new_tokens = samples * self._workload.limits.response_tokens
+        token_seconds = 0.0
+        sample_seconds = 0.0
+        if sampler:
+            step = expected_step(self._workload, self._model, sampler)
+            token_seconds = max(
                 step.needed_bytes / self._chip.hbm_bytes_per_second,
-                model.forward_flops(step.batch, step.batch) / replica_peak,
+                network.forward_flops(step.batch, step.batch) / (peak / sampler.replicas),
             )
-            decode_steps = new / (step.batch * sampler.replicas)
-            sample = model.forward_flops(prompts, 0) / peak + decode_steps * token
+            decode_steps = new_tokens / (step.batch * sampler.replicas)
+            prefill_seconds = network.forward_flops(prompt_tokens, 0) / peak
+            sample_seconds = prefill_seconds + decode_steps * token_seconds
 
-        counts, optimizer = (prompts + new, new or prompts), config.optimizer
-        passes: float = (model.passes_per_gradient + config.model.remat) * optimizer.passes_per_step
-        passes += bool(config.algorithm.kl_weight)
-        passes += 1 - 1 / optimizer.minibatches_per_step if sampler else 0
-        update = model.forward_flops(*counts) * passes / peak
-        if teacher := self._workload.teacher:
-            update += Network(teacher).forward_flops(*counts) / peak
+        tokens = prompt_tokens + new_tokens
+        targets = new_tokens or prompt_tokens
+        passes: float = network.passes_per_gradient + config.model.remat
+        passes *= config.optimizer.passes_per_step
+        if sampler:  # All minibatches but the first take a forward pass of the old policy.
+            passes += 1 - 1 / config.optimizer.minibatches_per_step
+        update_flops = passes * network.forward_flops(tokens, targets)
+        for frozen in self.engine.algorithm.frozen_models.values():
+            update_flops += frozen.model.network.forward_flops(tokens, targets)
         return {
-            "decode_seconds_per_token": token,
-            "sample_seconds": sample,
-            "update_seconds": update,
-            "step_seconds": sample + update,
+            "decode_seconds_per_token": token_seconds,
+            "sample_seconds": sample_seconds,
+            "update_seconds": update_flops / peak,
+            "step_seconds": sample_seconds + update_flops / peak,
         }
 
 
 def _totals(collectives: Iterable[Collective]) -> Mapping[str, Mapping[str, int]]:
     totals: dict[str, dict[str, int]] = {}
-    for kind, size, times, _ in sorted(collectives):
-        total = totals.setdefault(kind, {"count": 0, "bytes": 0})
-        total["count"] += times
-        total["bytes"] += times * size
+    for collective in sorted(collectives):
+        total = totals.setdefault(collective.kind, {"count": 0, "bytes": 0})
+        total["count"] += collective.times
+        total["bytes"] += collective.times * collective.result_bytes
     return totals

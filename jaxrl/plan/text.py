@@ -1,4 +1,4 @@
-"""A plan for people to read."""
+"""The text that `jaxrl plan` prints."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,42 +16,59 @@ _COUNTS = {
 
 
 def render(plan: Mapping[str, Any]) -> str:
-    lines = [_row(label, [plan[key] and f"{plan[key]:,}"]) for key, label in _COUNTS.items()]
+    """A plan as lines of text. Memory and speed are included if it was made for a topology."""
+    lines = []
+    for key, label in _COUNTS.items():
+        count = plan[key]
+        lines.append(_row(label, [f"{count:,}" if count else "unknown"]))
     lines += [f"note: {note}" for note in plan["notes"]]
     if "topology" in plan:
-        lines += _pod(plan)
+        lines += _topology_lines(plan)
     return "\n".join(lines)
 
 
-def _pod(plan: Mapping[str, Any]) -> Iterator[str]:
-    sampler, batch, memory = plan["sampler"], plan["micro_batch"], plan["memory_bytes"]
+def _topology_lines(plan: Mapping[str, Any]) -> Iterator[str]:
     yield f"\n{plan['layout']}"
-    if sampler:
-        yield from _sampler(sampler, plan["decode"])
-    yield (
-        f"a micro-batch has {batch['rows_per_shard']} x {batch['row_tokens']} tokens per shard\n"
-    )
-    yield _row("GiB per device", list(memory))
-    parts = {part: None for phase in memory.values() for part in phase if part != "total"}
-    for part in [*sorted(parts, key=lambda part: part in ("temporaries", "code")), "total"]:
-        sizes = [phase.get(part) for phase in memory.values()]
-        if any(sizes):
-            yield _row(f"  {part.replace('_', ' ')}", [_gib(x) if x else "-" for x in sizes])
+    if plan["sampler"]:
+        yield from _sampler_lines(plan["sampler"], plan["decode"])
+    batch = plan["micro_batch"]
+    yield f"a micro-batch has {batch['rows_per_shard']} x {batch['row_tokens']} tokens per shard\n"
+    yield from _memory_lines(plan["memory_bytes"])
     verdict = "fits" if plan["fits"] else "does not fit"
     yield f"peak {_gib(plan['peak_bytes'])} of {_gib(plan['hbm_bytes'])} GiB: {verdict}"
-    if not plan["fits"]:
-        return
+    if plan["fits"]:
+        yield from _collective_lines(plan["collectives"])
+        yield from _estimate_lines(plan["roofline_estimate"])
 
-    collectives, estimate = plan["collectives"], plan["roofline_estimate"]
+
+def _memory_lines(phases: Mapping[str, Mapping[str, int]]) -> Iterator[str]:
+    """A table with a column for each phase, and a row for each thing that takes memory."""
+    yield _row("GiB per device", list(phases))
+    parts = dict.fromkeys(part for phase in phases.values() for part in phase if part != "total")
+    arrays_first = sorted(parts, key=lambda part: part in ("temporaries", "code"))
+    for part in [*arrays_first, "total"]:
+        sizes = [phase.get(part) for phase in phases.values()]
+        if any(sizes):
+            cells = [_gib(size) if size else "-" for size in sizes]
+            yield _row(f"  {part.replace('_', ' ')}", cells)
+
+
+def _collective_lines(collectives: Mapping[str, Any]) -> Iterator[str]:
     yield "\ncollectives, with the size of their results on one device"
-    for key, label in (
-        ("per_decoded_token", "decoded token"),
-        ("per_rollout", "rollout, to lay out the sampler's weights"),
-        ("per_update", f"update of {collectives['micro_batches_per_update']} micro-batch(es)"),
-    ):
-        kinds = collectives[key].items()
-        listed = (f"{x['count']:,} {kind} ({x['bytes'] / 2**20:,.1f} MiB)" for kind, x in kinds)
+    labels = {
+        "per_decoded_token": "decoded token",
+        "per_rollout": "rollout, to lay out the sampler's weights",
+        "per_update": f"update of {collectives['micro_batches_per_update']} micro-batch(es)",
+    }
+    for key, label in labels.items():
+        listed = [
+            f"{total['count']:,} {kind} ({total['bytes'] / 2**20:,.1f} MiB)"
+            for kind, total in collectives[key].items()
+        ]
         yield f"  per {label}: {', '.join(listed) or 'none'}"
+
+
+def _estimate_lines(estimate: Mapping[str, float]) -> Iterator[str]:
     yield "\nroofline estimate, not measured: peak rates, full-length responses, no collectives"
     yield (
         f"  {estimate['decode_seconds_per_token'] * 1e3:.2f} ms per decoded token; a step of "
@@ -60,7 +77,7 @@ def _pod(plan: Mapping[str, Any]) -> Iterator[str]:
     )
 
 
-def _sampler(sizes: Mapping[str, Any], decode: Mapping[str, int]) -> Iterator[str]:
+def _sampler_lines(sizes: Mapping[str, Any], decode: Mapping[str, int]) -> Iterator[str]:
     yield (
         f"a replica's cache holds {sizes['cache_tokens']:,} tokens in pages of "
         f"{sizes['page_tokens']}, for up to {sizes['slots']:,} sequences"
@@ -76,8 +93,8 @@ def _sampler(sizes: Mapping[str, Any], decode: Mapping[str, int]) -> Iterator[st
         )
 
 
-def _row(label: str, values: list[Any]) -> str:
-    return f"{label:<26}" + "".join(f"{value or 'unknown':>16}" for value in values)
+def _row(label: str, cells: list[str]) -> str:
+    return f"{label:<26}" + "".join(f"{cell:>16}" for cell in cells)
 
 
 def _gib(size: int) -> str:

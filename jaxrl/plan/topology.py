@@ -6,15 +6,33 @@ import importlib.util
 import math
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.experimental import topologies
 
 from jaxrl.distributed.gpu_memory import gpu_memory_share
 from jaxrl.errors import InputError
 
-# For each generation: the torus's dimensions, and what the number in a name counts per chip.
-_GENERATIONS = {"v4": (3, 2), "v5e": (2, 1), "v5p": (3, 2), "v6e": (2, 1), "tpu7x": (3, 2)}
+
+class _Generation(NamedTuple):
+    """How the slices of one TPU generation are shaped and named."""
+
+    rank: int
+    """The number of dimensions of its torus."""
+    cores_per_chip: int
+    """The number in a name such as `v4-32` counts cores."""
+
+
+_GENERATIONS = {
+    "v4": _Generation(rank=3, cores_per_chip=2),
+    "v5e": _Generation(rank=2, cores_per_chip=1),
+    "v5p": _Generation(rank=3, cores_per_chip=2),
+    "v6e": _Generation(rank=2, cores_per_chip=1),
+    "tpu7x": _Generation(rank=3, cores_per_chip=2),
+}
+_TPU_NAME = re.compile(
+    r"(?P<generation>\w+)(?:-(?P<cores>[1-9]\d*)|:(?P<shape>[1-9]\d*(?:x[1-9]\d*)+))"
+)
 _ALIASES = {"v5litepod": "v5e", "7x": "tpu7x", "v7x": "tpu7x"}
 _MAX_CHIPS = 16384
 _GPUS_PER_HOST = 8
@@ -62,30 +80,37 @@ def _h100_devices(name: str, slices: int) -> list[Any]:
 
 def parse_topology(name: str) -> tuple[str, list[int]]:
     """A TPU's generation and its chips along each dimension, from `v5e-64` or `v5p:4x4x12`."""
-    match = re.fullmatch(r"(\w+)(?:-([1-9]\d*)|:([1-9]\d*(?:x[1-9]\d*)+))", name.lower())
-    generation = _ALIASES.get(match[1], match[1]) if match else ""
+    match = _TPU_NAME.fullmatch(name.lower())
+    generation = _ALIASES.get(match["generation"], match["generation"]) if match else ""
     if not match or generation not in _GENERATIONS:
         raise InputError(
             f"--topology={name} must look like h100-8, v5e-64 or v5p:4x4x12, "
             f"and be one of h100, {', '.join(_GENERATIONS)}."
         )
-    rank, per_chip = _GENERATIONS[generation]
-    if match[3]:
-        shape = [int(size) for size in match[3].split("x")]
+    if match["shape"]:
+        shape = [int(size) for size in match["shape"].split("x")]
     else:
-        doublings = int(math.log2(int(match[2]) / per_chip))
-        if per_chip << max(0, doublings) != int(match[2]) or doublings < 2 * (per_chip - 1):
-            raise InputError(
-                f"--topology={name} has no standard shape; give one, as in v5p:4x4x12 or v5e:4x8."
-            )
-        shape = [1 << (doublings + axis) // rank for axis in range(rank)]
-        shape = [2, 2, 1] if shape == [1, 2, 2] else shape
+        shape = _standard_shape(name, _GENERATIONS[generation], int(match["cores"]))
+    rank = _GENERATIONS[generation].rank
     if len(shape) != rank or math.prod(shape) > _MAX_CHIPS:
         raise InputError(
             f"--topology={name}: a {generation} slice has {rank} dimensions, "
             f"and no slice has over {_MAX_CHIPS} chips."
         )
     return generation, shape
+
+
+def _standard_shape(name: str, generation: _Generation, cores: int) -> list[int]:
+    """The shape of a slice that is named by its size: powers of two, as equal as they can be."""
+    chips, spare_cores = divmod(cores, generation.cores_per_chip)
+    fewest_chips = 4 if generation.rank == 3 else 1
+    if spare_cores or chips < fewest_chips or chips.bit_count() != 1:
+        raise InputError(
+            f"--topology={name} has no standard shape; give one, as in v5p:4x4x12 or v5e:4x8."
+        )
+    doublings = chips.bit_length() - 1
+    shape = [2 ** ((doublings + axis) // generation.rank) for axis in range(generation.rank)]
+    return [2, 2, 1] if shape == [1, 2, 2] else shape
 
 
 def _tpu_devices(name: str, slices: int) -> list[Any]:

@@ -63,7 +63,7 @@ def step_bytes(text: str, cache_shapes: Collection[Shape] = (), open_loop_turns:
     if not loops:
         raise ValueError("The program has no loop, so it has no step to count.")
     traffic = _Traffic(module, cache_shapes, open_loop_turns)
-    return max(traffic.of_turn(loop) for loop in loops)
+    return max(traffic.turn_bytes(loop) for loop in loops)
 
 
 def _find_all(module: Module, opcode: str) -> list[Instruction]:
@@ -87,7 +87,7 @@ def _outermost_loops(module: Module, computation: Computation) -> list[Instructi
 
 
 class _Traffic:
-    """Counts the bytes that the parts of one module move."""
+    """A counter of the bytes that the parts of one module read and write."""
 
     def __init__(
         self, module: Module, cache_shapes: Collection[Shape], open_loop_turns: int
@@ -96,39 +96,44 @@ class _Traffic:
         self._cache_shapes = cache_shapes
         self._open_loop_turns = open_loop_turns
 
-    def of_turn(self, loop: Instruction) -> int:
+    def turn_bytes(self, loop: Instruction) -> int:
+        """The bytes that one turn of a `while` moves."""
         condition, body = self._module.callees(loop)
         # With a known trip count the host counts the turns, and never runs the condition.
         parts = [condition, body] if loop.trip_count is None else [body]
-        return sum(self._of_computation(part) for part in parts)
+        return sum(self._computation_bytes(part) for part in parts)
 
-    def _of_computation(self, computation: Computation) -> int:
+    def _computation_bytes(self, computation: Computation) -> int:
         instructions = computation.instructions.values()
-        return sum(self._of_instruction(instruction, computation) for instruction in instructions)
+        return sum(
+            self._instruction_bytes(instruction, computation) for instruction in instructions
+        )
 
-    def _of_instruction(self, instruction: Instruction, computation: Computation) -> int:
+    def _instruction_bytes(self, instruction: Instruction, computation: Computation) -> int:
         opcode = instruction.opcode
         if opcode in _FREE:
             return 0
         if opcode == "while":
             known = instruction.trip_count
             turns = self._open_loop_turns if known is None else known
-            return turns * self.of_turn(instruction)
+            return turns * self.turn_bytes(instruction)
         if opcode in ("call", "async-start", "conditional"):
-            return max(self._of_computation(callee) for callee in self._module.callees(instruction))
+            return max(
+                self._computation_bytes(callee) for callee in self._module.callees(instruction)
+            )
         # An asynchronous pair, such as a collective, reads at its start and has written when done.
         if opcode.endswith("-start"):
             return sum(operand.result_bytes for operand in computation.operands(instruction))
         if opcode.endswith("-done"):
             return instruction.result_bytes
         if opcode == "custom-call":
-            return self._of_custom_call(instruction, computation)
+            return self._custom_call_bytes(instruction, computation)
         if opcode == "fusion":
             (fused,) = self._module.callees(instruction)
             return _fusion_bytes(fused)
         return _fusion_bytes(_as_fusion(instruction, computation))
 
-    def _of_custom_call(self, call: Instruction, computation: Computation) -> int:
+    def _custom_call_bytes(self, call: Instruction, computation: Computation) -> int:
         operands = computation.operands(call)
         results = list(call.results)
         if 'custom_call_target="mosaic_gpu' in call.attributes:

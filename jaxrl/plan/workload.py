@@ -1,32 +1,38 @@
 """The model's shape and the data's size. A plan does without what this machine cannot get."""
 
+import contextlib
+import dataclasses
 import datetime
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxrl.agents.history import require_template
+from jaxrl.checkpoint.ref import first_model
+from jaxrl.config.consistency import check_training
 from jaxrl.config.parse import updated
-from jaxrl.config.presets import check_training, resolve
-from jaxrl.config.schema import Config, Paths
+from jaxrl.config.resolve import resolve
+from jaxrl.config.schema import Config, ModelConfig, Paths
 from jaxrl.data.prompts import read_source
+from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import InputError, RunError
-from jaxrl.learning.sizes import longest_sample, new_tokens
 from jaxrl.models.hf.hub import find_folder, is_hub_name, read_config, read_tokenizer
 from jaxrl.models.lora import read_lora
+from jaxrl.models.model import Model, Vocabulary
 from jaxrl.models.network import Network
-from jaxrl.run.judges import open_judge
-from jaxrl.run.layout import Vocabulary, fit_context, row_limit
-from jaxrl.run.setup import read_prompts
-from jaxrl.run.snapshot import first_model
-from jaxrl.run.teacher import about_the_teacher
+from jaxrl.models.spec import ModelSpec
+from jaxrl.run import build
+from jaxrl.run.prepare import with_decay_length
 from jaxrl.storage.paths import Location, locate_on_disk, names_in
+from jaxrl.trainer.sizes import check_budget
 
 
 @dataclass
 class _AssumedVocabulary:
+    """Stands in for a tokenizer that this machine does not have."""
+
     size: int
     stop_ids: tuple[int, ...] = (0,)
 
@@ -35,42 +41,106 @@ class _AssumedVocabulary:
 
 
 class Workload:
-    def __init__(self, config: Config) -> None:
-        check_training(config := resolve(config))
-        if judge := open_judge(updated(config, {"reward.workers_per_host": 1})):
-            judge.close()
+    """A run's work in steps and tokens, checked as the run would check it."""
+
+    def __init__(self, given: Config) -> None:
+        config = resolve(given)
+        check_training(config)
+        with contextlib.ExitStack() as stack:
+            build.open_rewards(updated(config, {"reward.workers_per_host": 1}), stack)
         read_lora(config.model)
+        self.config = config
         self.notes: list[str] = []
         folder = self._find_model(config.model.path)
-        self.spec = architecture = read_config(folder)
-        self.config = config = fit_context(config, architecture)
-        self.teacher = None
-        if path := config.algorithm.teacher_path:
-            with about_the_teacher():
-                self.teacher = read_config(self._find_model(path))
-        limit, tokenizer = row_limit(config, architecture), None
+        self.spec = read_config(folder)
+        self._teacher: tuple[ModelConfig, ModelSpec] | None = None
+        teacher_settings = build.teacher_settings(config)
+        if teacher_settings:
+            with build.about_the_teacher():
+                teacher_spec = read_config(self._find_model(teacher_settings.path))
+            self._teacher = (teacher_settings, teacher_spec)
+        self.limits = build.token_limits(config, self.spec)
+        self._tokenizer = None
         if {"tokenizer.json", "tokenizer.model"}.intersection(names_in(folder)):
-            tokenizer = read_tokenizer(folder, datetime.date.today(), architecture)
-            if config.rollout.agent:
-                require_template(tokenizer)
-        self.vocabulary: Vocabulary = tokenizer or _AssumedVocabulary(architecture.vocab_size)
+            self._tokenizer = read_tokenizer(folder, datetime.date.today(), self.spec)
 
-        def lengths(paths: Paths, held_out: bool = False) -> np.ndarray:
-            if tokenizer and paths:
-                return read_prompts(paths, config, architecture, tokenizer, held_out).lengths
-            rows = len(read_source(paths, config.data.prompt_key)) if paths else 1
-            return np.full(rows, 1 if config.rollout.agent else limit)
-
-        self.lengths = lengths(config.data.train)
-        longest_sample(config, self.lengths)
-        self.eval_lengths = [lengths(paths, True) for paths in config.data.eval_sets.values()]
+        self.lengths = self._row_lengths(config.data.train, held_out=False)
+        longest = build.batch_demand(config, self.spec, self.lengths).longest_positions
+        check_budget(config.optimizer.micro_batch_tokens_per_shard, longest)
+        eval_paths = config.data.eval_sets.values()
+        self.eval_lengths = [self._row_lengths(paths, held_out=True) for paths in eval_paths]
         self.rows = len(self.lengths) if config.data.train else None
-        if config.rollout.agent:
+        self._note_assumed_lengths()
+
+    def engine(self, devices: Sequence[Any]) -> build.Engine:
+        """The trainer, algorithm and sampler that the run would have on these devices."""
+        config = with_decay_length(self.config, planned_updates=1)  # No program depends on it.
+        vocabulary: Vocabulary = self._tokenizer or _AssumedVocabulary(self.spec.vocab_size)
+        hosts = HostGroup()
+        model = Model(
+            spec=self.spec,
+            vocabulary=vocabulary,
+            settings=config.model,
+            mesh_settings=config.mesh,
+            devices=devices,
+            hosts=hosts,
+        )
+        teacher = None
+        if self._teacher:
+            settings, spec = self._teacher
+            with build.about_the_teacher():
+                teacher = Model(
+                    spec=spec,
+                    vocabulary=vocabulary,
+                    settings=settings,
+                    mesh_settings=dataclasses.replace(config.mesh, sampler_tensor=None),
+                    devices=devices,
+                    hosts=hosts,
+                    trainable=False,
+                )
+        return build.build_engine(
+            config, model, teacher, self.lengths, self.eval_lengths, must_fit=False
+        )
+
+    def counts(self) -> dict[str, Any]:
+        """The run's totals if no group is rejected, with None where the answer needs the data."""
+        run = self.config.run
+        rollout = self.config.rollout
+        limits = [run.max_steps * rollout.prompts_per_step] if run.max_steps else []
+        if self.rows and run.epoch_limit:
+            limits.append(self.rows * run.epoch_limit)
+        is_known = limits and (self.rows or not run.epoch_limit)
+        draws = min(limits) if is_known else 0
+        samples = draws * rollout.samples_per_prompt
+        counts = {
+            "steps": math.ceil(draws / rollout.prompts_per_step),
+            "updates": self.config.planned_updates(draws),
+            "prompts": draws,
+            "samples": samples,
+            "prompt_tokens": round(draws * float(self.lengths.mean())),
+            "max_response_tokens": samples * self.limits.sampled_tokens,
+        }
+        sizes = {"parameters": Network(self.spec).size, "rows": self.rows}
+        return sizes | {name: count or None for name, count in counts.items()}
+
+    def _row_lengths(self, paths: Paths, *, held_out: bool) -> np.ndarray:
+        config = self.config
+        if self._tokenizer and paths:
+            prompts = build.read_prompts(
+                config, paths, self.spec, self._tokenizer, held_out=held_out
+            )
+            return prompts.lengths
+        rows = len(read_source(paths, config.data.prompt_key)) if paths else 1
+        return np.full(rows, 0 if self.limits.episode_tokens else self.limits.row_tokens)
+
+    def _note_assumed_lengths(self) -> None:
+        limit = self.limits.row_tokens
+        if self.limits.episode_tokens:
             self.notes.append(
                 f"an episode counts as one sequence of {limit} tokens (rollout.max_context_tokens)"
             )
-        elif not (tokenizer and config.data.train):
-            missing = "tokenizer" if config.data.train else "data.train"
+        elif not (self._tokenizer and self.config.data.train):
+            missing = "tokenizer" if self.config.data.train else "data.train"
             self.notes.append(
                 f"with no {missing}, each prompt counts as {limit} tokens (data.max_prompt_tokens)"
             )
@@ -85,27 +155,3 @@ class Workload:
                 raise
         self.notes.append(f"the hub did not supply {path}, so this uses the shape that jaxrl ships")
         return shipped
-
-    def counts(self) -> dict[str, Any]:
-        """If no group is dropped or fails. None where the answer needs the data."""
-        run, rollout = self.config.run, self.config.rollout
-        limits = [run.max_steps * rollout.prompts_per_step] if run.max_steps else []
-        if self.rows and run.epoch_limit:
-            limits.append(self.rows * run.epoch_limit)
-        known = limits and (self.rows or not run.epoch_limit)
-        draws = min(limits) if known else 0
-        steps, samples = -(-draws // rollout.prompts_per_step), draws * rollout.samples_per_prompt
-        if rollout.agent:  # which writes its own prompts
-            read, written = 0, rollout.max_turns * rollout.max_new_tokens
-        else:
-            read, written = round(draws * float(self.lengths.mean())), new_tokens(self.config)
-        counts = {
-            "steps": steps,
-            "updates": self.config.planned_updates(draws),
-            "prompts": draws,
-            "samples": samples,
-            "prompt_tokens": read,
-            "max_response_tokens": samples * written,
-        }
-        sizes = {"parameters": Network(self.spec).size, "rows": self.rows}
-        return sizes | {name: count or None for name, count in counts.items()}

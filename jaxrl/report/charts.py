@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxrl.report.folder import Metrics
 
-_BUCKETS, _TREND_POINTS = 300, 60
+_BUCKETS = 300
+_TREND_POINTS = 60
 _EVAL = r"eval/(.+/)?"
 _MAIN = {
     "Reward": rf"reward/mean|{_EVAL}reward_mean",
@@ -25,6 +26,7 @@ _MAIN = {
     "Seconds in a step": r"perf/(sample|update)_seconds",
     "Tokens per second": r"perf/tokens_per_second",
 }
+"""Each main chart's title, and a pattern for the names of its metrics."""
 _SHARE = r".*/(pass@\d+|accuracy|uniform_groups|truncated|mfu|cache_use|\w*clip_fraction)"
 
 Curves = Mapping[str, np.ndarray]
@@ -33,6 +35,8 @@ Curves = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Line:
+    """One run's curve of one metric, thinned for drawing. `run` is the run's number."""
+
     run: int
     name: str
     points: np.ndarray
@@ -42,23 +46,30 @@ class Line:
 
 @dataclass(frozen=True)
 class Axis:
+    """A chart's range along one direction, and its ticks."""
+
     low: float
     high: float
     ticks: list[float]
 
     @classmethod
     def over(cls, low: float, high: float, is_steps: bool = False) -> "Axis":
-        """Ticks are 1, 2 or 5 times a power of ten apart. An axis of values ends on ticks."""
+        """An axis that covers a range. Unless it counts steps, it is widened to end on ticks.
+
+        Ticks are 1, 2 or 5 times a power of ten apart.
+        """
         if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-300):
-            low, high = min(low, 0), max(high, 0 if low < 0 else 1)
-        rough = max((high - low) / 6, is_steps)
+            high = max(high, 0 if low < 0 else 1)
+            low = min(low, 0)
+        rough = max((high - low) / 6, 1 if is_steps else 0)
         unit = 10.0 ** math.floor(math.log10(rough))
         unit *= next(factor for factor in (1, 2, 5, 10) if factor * unit >= rough * 0.999)
-        first, last = math.floor(low / unit + 1e-9), math.ceil(high / unit - 1e-9)
+        first = math.floor(low / unit + 1e-9)
+        last = math.ceil(high / unit - 1e-9)
         ticks = [index * unit for index in range(first, last + 1)]
         if is_steps:
-            return cls(low, high, [tick for tick in ticks if low <= tick <= high])
-        return cls(ticks[0], ticks[-1], ticks)
+            return cls(low=low, high=high, ticks=[tick for tick in ticks if low <= tick <= high])
+        return cls(low=ticks[0], high=ticks[-1], ticks=ticks)
 
     def percent(self, value: float) -> float:
         return round(100 * (value - self.low) / (self.high - self.low), 2)
@@ -66,6 +77,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Chart:
+    """The lines of some related metrics, for all runs, on one pair of axes."""
+
     title: str
     names: list[str]
     lines: list[Line]
@@ -77,8 +90,9 @@ class Chart:
         return all(re.fullmatch(_SHARE, name) for name in self.names)
 
     def path(self, points: np.ndarray) -> str:
-        """In a square of side 100, as SVG's `points`."""
-        x, y = self.x.percent, self.y.percent
+        """The points as an SVG polyline's `points`, in a square of side 100."""
+        x = self.x.percent
+        y = self.y.percent
         return " ".join(f"{x(step):g},{100 - y(value):.4g}" for step, value in points.tolist())
 
 
@@ -91,7 +105,7 @@ def curves(rows: Sequence[Metrics]) -> Curves:
 
 
 def charts(runs: Sequence[Curves]) -> tuple[list[Chart], list[Chart]]:
-    """The main ones, and one for every other metric."""
+    """The main charts, and a chart for each metric that is in none of them."""
     names = sorted({name for run in runs for name in run}, key=_in_reading_order)
     last = max((points[:, 0].max() for run in runs for points in run.values()), default=0)
     steps = Axis.over(0, float(last), is_steps=True)
@@ -112,22 +126,32 @@ def _chart(title: str, names: list[str], runs: Sequence[Curves], steps: Axis) ->
         _line(i, name, run[name]) for i, run in enumerate(runs) for name in names if name in run
     ]
     values = np.concatenate([line.points[:, 1] for line in lines]).tolist() or [0]
-    return Chart(title, names, lines, steps, Axis.over(min(values), max(values)))
+    return Chart(
+        title=title, names=names, lines=lines, x=steps, y=Axis.over(min(values), max(values))
+    )
 
 
 def _line(run: int, name: str, points: np.ndarray) -> Line:
-    finite, trend = points[np.isfinite(points[:, 1])], None
+    finite = points[np.isfinite(points[:, 1])]
+    trend = None
     if len(finite) >= 3 * _TREND_POINTS:
         means = [part.mean(axis=0) for part in np.array_split(finite, _TREND_POINTS)]
         trend = np.array(means)
-    return Line(run, name, _extremes(finite), trend, len(points) - len(finite))
+    return Line(
+        run=run,
+        name=name,
+        points=_extremes(finite),
+        trend=trend,
+        not_finite=len(points) - len(finite),
+    )
 
 
 def _extremes(points: np.ndarray) -> np.ndarray:
     """The ends, and the lowest and highest point of each stretch: so no spike is lost."""
     if len(points) <= 2 * _BUCKETS:
         return points
-    kept, values = {0, len(points) - 1}, points[:, 1]
+    kept = {0, len(points) - 1}
+    values = points[:, 1]
     for part in np.array_split(np.arange(len(points)), _BUCKETS):
         kept |= {part[values[part].argmin()], part[values[part].argmax()]}
     return points[sorted(kept)]

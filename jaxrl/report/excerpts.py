@@ -7,9 +7,13 @@ from typing import Any
 from jaxrl.report.folder import FirstLines, records
 from jaxrl.storage.paths import Location, names_in
 
-STEPS, GROUPS, SAMPLES, TURNS = 10, 4, 16, 24
+STEPS = 10
+GROUPS = 4
+SAMPLES = 16
+TURNS = 24
 FILE_BYTES = 16 << 20
-_SAMPLE_CHARACTERS, _LEAST_CHARACTERS = 6000, 400
+_SAMPLE_CHARACTERS = 6000
+_LEAST_CHARACTERS = 400
 
 
 @dataclass(frozen=True)
@@ -23,14 +27,14 @@ class Excerpt:
 
 
 def read_excerpts(workdir: Location) -> tuple[list[Excerpt], int]:
-    """Spread evenly from the first file to the last; and the number of files."""
+    """Excerpts of sample files spread evenly over the run, and the number of such files."""
     folder = workdir / "samples"
     stems = [name.removesuffix(".jsonl") for name in names_in(folder) if name.endswith(".jsonl")]
     stems = sorted(filter(str.isdecimal, stems), key=int) + [s for s in stems if s == "final"]
     places = {round(index * (len(stems) - 1) / (STEPS - 1)) for index in range(STEPS)}
     chosen = [stem for place, stem in enumerate(stems) if place in places]
     excerpts = [_excerpt(folder / f"{stem}.jsonl", stem.lstrip("0")) for stem in chosen]
-    return [e for e in excerpts if e.groups or e.hit_limit], len(stems)
+    return [excerpt for excerpt in excerpts if excerpt.groups or excerpt.hit_limit], len(stems)
 
 
 def _excerpt(path: Location, step: str) -> Excerpt:
@@ -38,13 +42,15 @@ def _excerpt(path: Location, step: str) -> Excerpt:
     groups: dict[int, list[dict[str, Any]]] = {}
     for record in records(path, lines, "draw_index"):
         if record["draw_index"] not in groups and len(groups) == GROUPS:
-            return Excerpt(step, list(groups.values()), has_more=True, hit_limit=False)
+            return Excerpt(step=step, groups=list(groups.values()), has_more=True, hit_limit=False)
         groups.setdefault(record["draw_index"], []).append(_shown(record))
-    return Excerpt(step, list(groups.values()), has_more=False, hit_limit=lines.hit_limit)
+    return Excerpt(
+        step=step, groups=list(groups.values()), has_more=False, hit_limit=lines.hit_limit
+    )
 
 
 def _shown(record: dict[str, Any]) -> dict[str, Any]:
-    """With counts in place of ids, and texts of a bounded length."""
+    """A sample as the page shows it: token counts in place of ids, and shortened texts."""
     turns = record.get("turns") or []
     share = max(_LEAST_CHARACTERS, _SAMPLE_CHARACTERS // max(1, 2 * len(turns)))
     return {
@@ -68,7 +74,7 @@ def _shown(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(value: Any, limit: int = _SAMPLE_CHARACTERS) -> str | None:
-    """The end is kept as well as the start, as the answer is there."""
+    """A value as text, cut in the middle to `limit` characters: the answer is at the end."""
     if value is None:
         return None
     text = "\n\n".join(map(_message, value)) if isinstance(value, list) else _plain(value)

@@ -1,4 +1,4 @@
-"""Reads a run's folder without claiming it. The run may be writing meanwhile."""
+"""Reads a run's folder without taking its lease. The run may be writing meanwhile."""
 
 import itertools
 import json
@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxrl.errors import InputError
-from jaxrl.storage.bucket import BucketPath
-from jaxrl.storage.paths import Location, read_json, read_or_nothing
+from jaxrl.storage.paths import Location, read_json, read_or_nothing, read_range
 
 NEWEST_FORMAT = 1
 _CHUNK_BYTES = 1 << 18
@@ -19,7 +18,7 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True)
 class Folder:
-    """What is not finite, and so stored as null, is NaN here."""
+    """A run's config, summary and metrics. A value stored as null (not finite) is NaN here."""
 
     path: Location
     config: dict[str, Any]
@@ -35,19 +34,21 @@ class Folder:
                 f"{path} is not a jaxrl run: it has no config.json with a format_version. "
                 "A new run writes that once its model is loaded."
             )
-        if (version := config.pop("format_version")) not in range(1, NEWEST_FORMAT + 1):
+        version = config.pop("format_version")
+        if version not in range(1, NEWEST_FORMAT + 1):
             raise InputError(
                 f"{path} has the format version {version!r}, and this jaxrl reads {NEWEST_FORMAT}. "
                 "Upgrade jaxrl."
             )
         # The summary first: it is written last, so with it the records are complete.
         summary = read_json(path / "summary.json")
-        steps, evaluations = _metrics(path / "metrics.jsonl"), _metrics(path / "eval.jsonl")
-        return cls(path, config, summary, steps, evaluations)
+        steps = _metrics(path / "metrics.jsonl")
+        evaluations = _metrics(path / "eval.jsonl")
+        return cls(path=path, config=config, summary=summary, steps=steps, evaluations=evaluations)
 
     @property
     def settings(self) -> dict[str, Any]:
-        """By dotted name, with the library versions and the device layout."""
+        """The settings by dotted name, with the library versions and the device layout."""
         sections = {name: part for name, part in self.config.items() if isinstance(part, dict)}
         return {f"{name}.{key}": part[key] for name, part in sections.items() for key in part}
 
@@ -64,7 +65,10 @@ def _metrics(path: Location) -> list[Metrics]:
 
 
 def records(path: Location, lines: Iterable[bytes], key: str) -> Iterator[dict[str, Any]]:
-    """Each must have an integer at `key`. A last line that is still being written is left out."""
+    """The JSON object on each line, which must have an integer at `key`.
+
+    A last line that is still being written is left out.
+    """
     for number, line in enumerate(lines, start=1):
         try:
             record = json.loads(line)
@@ -80,11 +84,13 @@ class FirstLines:
     """The lines within a file's first `limit` bytes, fetched only as far as they are asked for."""
 
     def __init__(self, path: Location, limit: int) -> None:
-        self._path, self._limit = path, limit
+        self._path = path
+        self._limit = limit
         self.hit_limit = False
 
     def __iter__(self) -> Iterator[bytes]:
-        start, rest = 0, b""
+        start = 0
+        rest = b""
         for doublings in itertools.count():
             size = min(_CHUNK_BYTES << doublings, self._limit - start)
             chunk = self._read(start, size)
@@ -98,13 +104,6 @@ class FirstLines:
 
     def _read(self, start: int, size: int) -> bytes:
         try:
-            if isinstance(self._path, BucketPath):
-                return self._path.read_bytes(start, start + size)
-            with self._path.open("rb") as file:
-                file.seek(start)
-                return file.read(size)
-        except OSError as error:
-            is_past_the_end = getattr(error.__cause__, "code", None) == 416
-            if is_past_the_end or isinstance(error, FileNotFoundError):  # a resume removes files
-                return b""
-            raise
+            return read_range(self._path, start, start + size)
+        except FileNotFoundError:  # a resume removes files
+            return b""

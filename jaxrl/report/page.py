@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import math
-import secrets
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
@@ -17,12 +16,13 @@ from jaxrl.report import excerpts
 from jaxrl.report.charts import charts
 from jaxrl.report.folder import Folder
 from jaxrl.report.overview import Overview
-from jaxrl.storage.bucket import BucketPath
-from jaxrl.storage.paths import Location
+from jaxrl.storage.paths import Location, write_atomically
 
 
 def write_report(workdirs: Sequence[Location], output: Location) -> None:
-    workdirs, runs = list(dict.fromkeys(workdirs)), []
+    """Write one HTML page that compares the runs in `workdirs`."""
+    workdirs = list(dict.fromkeys(workdirs))
+    runs = []
     for name, path in zip(_names(workdirs), workdirs, strict=True):
         try:
             runs.append(Overview(name, Folder.read(path)))
@@ -30,13 +30,13 @@ def write_report(workdirs: Sequence[Location], output: Location) -> None:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     page = printable(_render(runs)).encode()
     try:
-        _replace(output, page)
+        write_atomically(output, page)
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror}. See --output.") from error
 
 
 def _names(workdirs: Sequence[Location]) -> list[str]:
-    """As few of the paths' last parts as tell them apart."""
+    """The runs' names: as few of their paths' last parts as tell them apart."""
     paths = [str(path).split("/") for path in workdirs]
     for depth in range(1, max(map(len, paths)) + 1):
         names = ["/".join(parts[-depth:]) for parts in paths]
@@ -84,22 +84,12 @@ def _number(value: Any, is_share: bool = False) -> str:
 
 
 def _duration(seconds: float) -> str:
-    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
-    return f"{seconds / size:,.1f} {unit}"
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.1f} h"
+    if seconds >= 120:
+        return f"{seconds / 60:,.1f} min"
+    return f"{seconds:,.1f} s"
 
 
 def _sha256(text: str) -> str:
     return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-
-
-def _replace(path: Location, content: bytes) -> None:
-    """Whole or not at all, also when two reports are written at once."""
-    if isinstance(path, BucketPath):
-        path.write_bytes(content)
-        return
-    temporary = path.with_name(f".report-{secrets.token_hex(8)}.tmp")
-    try:
-        temporary.write_bytes(content)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)

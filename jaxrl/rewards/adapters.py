@@ -21,7 +21,7 @@ class TrainerState:
 
 
 def from_trl(function: Callable[..., Any], state: TrainerState) -> Reward:
-    """Raises TypeError if TRL could not call the function."""
+    """A TRL reward function as one that takes a sample. TypeError if TRL could not call it."""
     accepted = _accepted_by(function)
     if not accepted({"completions": None, "completion_ids": None}):
         raise TypeError("it takes no `completions`")
@@ -30,7 +30,9 @@ def from_trl(function: Callable[..., Any], state: TrainerState) -> Reward:
         completion: Any = sample.completion
         if not isinstance(sample.prompt, str):
             completion = [{"role": "assistant", "content": completion}]
-        columns = {k: [v] for k, v in sample.row.items() if k not in _TRL_OWN_COLUMNS}
+        columns = {
+            name: [value] for name, value in sample.row.items() if name not in _TRL_OWN_COLUMNS
+        }
         arguments = columns | {
             "prompts": [sample.prompt],
             "completions": [completion],
@@ -45,44 +47,54 @@ def from_trl(function: Callable[..., Any], state: TrainerState) -> Reward:
 
 
 def from_verl(function: Callable[..., Any]) -> Reward:
-    """Raises TypeError if verl could not call the function."""
-    accepted, signature = _accepted_by(function), inspect.signature(function)
+    """A verl reward function as one that takes a sample. TypeError if verl could not call it."""
+    accepted = _accepted_by(function)
+    signature = inspect.signature(function)
     batched = "solution_strs" in signature.parameters
     names = [f"{name}s" if batched else name for name in _VERL_ARGUMENTS]
     signature.bind(**accepted(dict.fromkeys(names)))
 
     def reward(sample: Sample) -> Any:
-        row, truth = sample.row, sample.answer
+        row = sample.row
+        truth = sample.answer
         if isinstance(row.get("reward_model"), dict):
             truth = row["reward_model"].get("ground_truth", truth)
         extra = row.get("extra_info") or {}
         if isinstance(extra, dict):
             extra = {"num_turns": None, "rollout_reward_scores": {}} | extra
         values: list[Any] = [row.get("data_source"), sample.completion, truth, extra]
-        arguments = {n: [v] if batched else v for n, v in zip(names, values, strict=True)}
-        result = function(**accepted(arguments))
-        return _then(_then(result, _only_item) if batched else result, _verl_score)
+        if batched:
+            values = [[value] for value in values]
+        result = function(**accepted(dict(zip(names, values, strict=True))))
+        if batched:
+            result = _then(result, _only_item)
+        return _then(result, _verl_score)
 
     return reward
 
 
 def trainer_of(function: Callable[..., Any]) -> str | None:
-    """The trainer that a function was evidently written for."""
-    names = inspect.signature(function).parameters.keys()
+    """The trainer, "trl" or "verl", whose arguments a function names; None if neither's."""
+    try:
+        names = inspect.signature(function).parameters.keys()
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return None
     if names & {"completions", "completion_ids"}:
         return "trl"
     return "verl" if names & {"solution_str", "solution_strs"} else None
 
 
 def _accepted_by(function: Callable[..., Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """A filter for keyword arguments, as older functions know fewer of them."""
+    """A filter that keeps the keyword arguments that `function` takes. Older ones take fewer."""
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return dict
-    return lambda arguments: {k: v for k, v in arguments.items() if k in parameters}
+    return lambda arguments: {name: arguments[name] for name in arguments if name in parameters}
 
 
 def _then(result: Any, convert: Callable[[Any], Any]) -> Any:
+    """`convert(result)`, or an awaitable of that if the result must be awaited first."""
+
     async def later() -> Any:
         return convert(await result)
 

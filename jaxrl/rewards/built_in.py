@@ -1,4 +1,4 @@
-"""The rewards that have a name of their own."""
+"""The built-in rewards, which `reward.functions` names with one word."""
 
 import re
 from collections.abc import Callable
@@ -32,7 +32,8 @@ def _regex(config: RewardConfig) -> Reward:
         if sample.answer is None:
             return None
         matches = list(pattern.finditer(sample.completion))
-        given = matches[-1][min(1, pattern.groups)] if matches else None
+        group = 1 if pattern.groups else 0
+        given = matches[-1][group] if matches else None
         return float(given is not None and given.strip() == sample.answer.strip())
 
     return regex
@@ -59,6 +60,7 @@ BUILT_IN: dict[str, Callable[[RewardConfig], Reward]] = {
     "math": _math,
     "regex": _regex,
 }
-"""Each name's way to make its function from the settings."""
+"""For each name, a function that makes the reward from the settings."""
 
 READ_ANSWERS = frozenset(BUILT_IN) - {"format"}
+"""The built-in rewards that need the row's answer."""

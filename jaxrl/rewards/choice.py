@@ -33,10 +33,13 @@ def gold_letter(answer: str) -> str | None:
 
 
 def _opening_letters(text: str) -> list[str]:
+    """The letters that the first line begins by picking: both in "B or C, I think"."""
     line = unwrap_text(tidy(text.strip().partition("\n")[0]))
-    if alone := _ALONE.fullmatch(line):
+    alone = _ALONE.fullmatch(line)
+    if alone:
         return [alone[1].upper()]
-    letters, match = [], _FIRST.match(line)
+    letters = []
+    match = _FIRST.match(line)
     while match:
         letters.append(match[1])
         line = line[match.end() :]

@@ -41,22 +41,25 @@ def final_answers(completion: str) -> list[str]:
 
 
 def visible(completion: str) -> str:
-    """What is not reasoning, finished or cut off, without Markdown's bold."""
-    return _BOLD.sub("", completion.rpartition("</think>")[2].partition("<think>")[0])
+    """The completion without its reasoning, finished or cut off, and without Markdown's bold."""
+    after_reasoning = completion.rpartition("</think>")[2]
+    return _BOLD.sub("", after_reasoning.partition("<think>")[0])
 
 
 def marked_answers(text: str) -> list[str]:
-    """What stands in boxes, in answer tags and after `####`."""
+    """The answers in boxes, in answer tags and after `####`."""
     lines = list(_HASHES.finditer(text))
     marks = (match for mark in (_BOX, _TAGS, _HASHES) for match in mark.finditer(text))
-    last = max((match.start() for match in marks), default=0)
-    plain = [
+    last_mark = max((match.start() for match in marks), default=0)
+    # `####` also starts a Markdown heading: one that opens with a word, or has words and a later
+    # mark.
+    after_hashes = [
         line[1]
         for line in lines
-        if not (_HEADING.match(line[1]) or (line.end() <= last and _LETTERS.search(line[1])))
+        if not (_HEADING.match(line[1]) or (line.end() <= last_mark and _LETTERS.search(line[1])))
     ]
-    around = [*_TAGS.findall(text), *plain]
-    found = _boxes(text) + [part for part in around if not _BOX.search(part)]
+    unboxed = [*_TAGS.findall(text), *after_hashes]
+    found = _boxes(text) + [part for part in unboxed if not _BOX.search(part)]
     found = [part.strip() for part in found if part.strip(" \n.")]
     if not found and lines and not re.search(r"\d", text[lines[-1].end() :]):
         return [lines[-1][1]]  # it looks like a Markdown heading, but no working follows it
@@ -64,12 +67,14 @@ def marked_answers(text: str) -> list[str]:
 
 
 def count_words(text: str) -> int:
-    """Words of prose: not LaTeX commands, nor their arguments."""
+    """The number of words of prose, leaving out LaTeX commands and their arguments."""
     return len(_WORD.findall(_GROUP.sub("", text)))
 
 
 def _boxes(text: str) -> list[str]:
-    found, position = [], 0
+    """The content of each `\\boxed`, up to the first whose brace is never closed."""
+    found = []
+    position = 0
     while box := _BOX.search(text, position):
         if box[1]:
             found.append(box[1])
@@ -82,16 +87,22 @@ def _boxes(text: str) -> list[str]:
                 break
         else:
             break
-        content, position = text[box.end() : brace.start()], brace.end()
+        content = text[box.end() : brace.start()]
+        position = brace.end()
         found.append(_BOX.sub(r"{\1", content))
     return found
 
 
 def _answers_in(text: str, marked: bool) -> list[str]:
+    """The formulas that `text` offers as its answer. `marked` says that it was in a box or tag."""
     text = text.strip()
     if not count_words(text) and (marked or not re.search(r"\n|\. |\b[A-Za-z]{2} ", text)):
         return [text] if text else []
-    formulas = [f for f in _FORMULA.finditer(text) if f["delimited"] or re.search(r"\d", f[0])]
+    formulas = [
+        formula
+        for formula in _FORMULA.finditer(text)
+        if formula["delimited"] or re.search(r"\d", formula[0])
+    ]
     if not formulas:
         return [STATEMENT.split(text)[-1]]
     announced = {statement.end() for statement in STATEMENT.finditer(text)}
@@ -103,6 +114,7 @@ def _answers_in(text: str, marked: bool) -> list[str]:
         if formula.start() in announced and not _WORKING.search(formula[0])
     ]
     answers = set(chosen or [len(formulas) - 1])
+    # A formula that is offered together with an answer is an answer too, in either direction.
     links = [i for i in range(len(formulas) - 1) if _side_by_side(*formulas[i : i + 2])]
     for i in [*links, *reversed(links)]:
         if i in answers or i + 1 in answers:

@@ -39,6 +39,7 @@ def math(sample: Sample) -> float | None:
 
 @functools.lru_cache(maxsize=4096)
 def _read_gold(answer: str) -> str | None:
+    """The row's answer in plain form; None if nothing could be compared with it."""
     if marked_answers(answer) or STATEMENT.search(answer):
         answer = ", ".join(dict.fromkeys(final_answers(answer)))
     gold = tidy(answer)
@@ -49,19 +50,23 @@ def _read_gold(answer: str) -> str | None:
 
 
 def _equal(gold: str, answer: str) -> bool:
-    wanted, given = read_number(gold), read_number(answer)
+    wanted = read_number(gold)
+    given = read_number(answer)
     if wanted and given:
         return wanted.equals(given)
     if _NAME.fullmatch(gold):  # as a product of letters, a word would equal its anagrams
         return gold.casefold() == unwrap_text(answer).casefold()
-    if (ours := _IN_BASE.fullmatch(gold)) and (theirs := _IN_BASE.fullmatch(answer)):
-        return ours.groups() == theirs.groups()  # math-verify drops the base
+    gold_in_base = _IN_BASE.fullmatch(gold)
+    answer_in_base = _IN_BASE.fullmatch(answer)
+    if gold_in_base and answer_in_base:
+        return gold_in_base.groups() == answer_in_base.groups()  # math-verify drops the base
     if wanted:
         answer = _THOUSANDS.sub("", answer)
         working, equals, result = answer.rpartition("=")
         if equals and not re.search(r"[a-zA-Z,;<>!=]", re.sub(r"\\[a-z]+", "", working)):
             return _equal(gold, result.strip())
-    left, right = _parse(gold), _parse(answer)
+    left = _parse(gold)
+    right = _parse(answer)
     if left is None or right is None:
         return False
     return _same_kind(left, right) and _verify(left, right) and _same_size(left, right)
@@ -69,7 +74,9 @@ def _equal(gold: str, answer: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _parse(latex: str) -> Any:
-    if number := read_number(latex):
+    """The SymPy object that math-verify reads; None if it reads none."""
+    number = read_number(latex)
+    if number:
         latex = f"{number.value:f}" + r"\%" * number.percent
     if re.search(r"\d \d", latex):  # the parser would add the two numbers
         return None
@@ -85,7 +92,7 @@ def _verify(gold: Any, answer: Any) -> bool:
 
 
 def _same_kind(gold: Any, answer: Any) -> bool:
-    """`x = 3` may stand for 3, but `x + y = 3` may not."""
+    """Whether an equation may stand for a value: `x = 3` may for 3, but `x + y = 3` may not."""
     equations = [side for side in (gold, answer) if isinstance(side, sympy.Eq)]
     if len(equations) != 1:
         return True
@@ -94,7 +101,10 @@ def _same_kind(gold: Any, answer: Any) -> bool:
 
 
 def _same_size(gold: Any, answer: Any) -> bool:
-    """math-verify's tolerances are absolute, which makes all tiny numbers equal."""
+    """Whether two numbers agree to a relative tolerance; true for what is not a number.
+
+    math-verify's tolerances are absolute, which makes all tiny numbers equal.
+    """
     sides = [side.rhs if isinstance(side, sympy.Eq) else side for side in (gold, answer)]
     if not all(isinstance(side, sympy.Expr) and side.is_number for side in sides):
         return True

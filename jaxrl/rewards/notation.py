@@ -36,19 +36,22 @@ _BARE_NUMBER = re.compile(r"-?\d+(?:\.\d+)?", re.ASCII)
 
 
 class Number(NamedTuple):
+    """An answer that is a plain number, with or without a percent sign."""
+
     value: Decimal
     percent: bool
 
     def equals(self, other: "Number") -> bool:
-        """50% is both 50 and 0.5, as data sets write it either way."""
+        """Whether both are the same number. 50% is both 50 and 0.5: data sets write either."""
         if self.value == other.value or self.percent == other.percent:
             return self.value == other.value
-        share, plain = (self, other) if self.percent else (other, self)
-        return share.value == plain.value * 100
+        if self.percent:
+            return self.value == other.value * 100
+        return other.value == self.value * 100
 
 
 def tidy(answer: str) -> str:
-    """Without delimiters, currency signs, spacing commands and the closing full stop."""
+    """The answer without delimiters, currency signs, spacing commands and a closing full stop."""
     for pattern, replacement in _REWRITES:
         answer = pattern.sub(replacement, answer)
     answer = answer.strip().rstrip(". ")
@@ -59,6 +62,7 @@ def tidy(answer: str) -> str:
 
 
 def unwrap_text(answer: str) -> str:
+    """The answer with each LaTeX text command replaced by its content."""
     return " ".join(_TEXT.sub(r" \1 ", answer).split())
 
 
@@ -70,8 +74,9 @@ def read_number(tidied: str) -> Number | None:
     value = Decimal(re.sub("[, ]", "", match["value"]))
     if match["scale"]:
         value = value.scaleb(_SCALES[match["scale"]])
-    return Number(value, bool(match["percent"]))
+    return Number(value=value, percent=bool(match["percent"]))
 
 
 def is_number(answer: str) -> bool:
+    """Whether the answer is a plain number as it stands, so that `math` can surely read it."""
     return bool(_BARE_NUMBER.fullmatch(answer) or _NUMBER.fullmatch(answer))

@@ -8,28 +8,51 @@ import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from typing import NamedTuple
 
 from jaxrl.config.schema import RewardConfig
 from jaxrl.rewards.adapters import TrainerState
 from jaxrl.rewards.choice import gold_letter
 from jaxrl.rewards.notation import is_number
 from jaxrl.rewards.process import WorkerProcess
+from jaxrl.rewards.transfer import pickle_functions
 from jaxrl.types import Sample, Score
 
 _BATCH_SAMPLES = 16
+"""The most samples in one job."""
 _AWAITED_SAMPLES = 64
+"""The most samples that a worker with async functions awaits together."""
 _GOLD_SECONDS = 10
+"""The time that `math` has to read one gold answer, in the check at a run's start."""
 
-_Job = tuple[Sequence[Sample], Future[dict[int, Score]]]
+
+class _Job(NamedTuple):
+    """Samples that go to one worker together, and the future of their scores by sample index."""
+
+    samples: Sequence[Sample]
+    future: Future[dict[int, Score]]
+
+
+class _DoubtfulAnswer(NamedTuple):
+    """A gold answer that a built-in reward may be unable to read."""
+
+    where: str
+    reward: str
+    gold: str
 
 
 class RewardPool:
-    """Starting the pool imports the functions, so that a wrong name is reported at once."""
+    """This host's reward processes, which score samples while decoding goes on.
+
+    Starting the pool loads the functions, so that a wrong name is reported at once.
+    """
 
     def __init__(self, config: RewardConfig) -> None:
         count = config.workers_per_host or max(1, min(8, (os.cpu_count() or 1) // 2))
-        self._config, self._state = config, TrainerState()
-        self._workers = [WorkerProcess(config) for _ in range(count)]
+        self._config = config
+        self._state = TrainerState()
+        pickled_functions = pickle_functions(config.functions)
+        self._workers = [WorkerProcess(config, pickled_functions) for _ in range(count)]
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         self._jobs: collections.deque[_Job] = collections.deque()
         self._jobs_lock = threading.Lock()
@@ -42,29 +65,34 @@ class RewardPool:
             raise
 
     def set_progress(self, steps_done: int, last_step: int) -> None:
-        """What TRL's functions see as `trainer_state` from now on."""
-        self._state = TrainerState(steps_done, last_step)
+        """Set what TRL's functions see as `trainer_state` from now on."""
+        self._state = TrainerState(global_step=steps_done, max_steps=last_step)
 
     def submit(self, samples: Sequence[Sample]) -> list[Future[dict[int, Score]]]:
         """Start scoring in the background. Each future holds some scores by sample index."""
         size = max(1, min(_BATCH_SAMPLES, len(samples) // len(self._workers)))
-        jobs: list[_Job] = [(samples[i : i + size], Future()) for i in range(0, len(samples), size)]
+        jobs = [
+            _Job(samples=samples[start : start + size], future=Future())
+            for start in range(0, len(samples), size)
+        ]
         self._jobs.extend(jobs)
         for _ in jobs:
             self._threads.submit(self._work)
-        return [future for _, future in jobs]
+        return [job.future for job in jobs]
 
     def _work(self) -> None:
+        """Wait for an idle worker, and have it score the next jobs."""
         worker = self._idle.get()
-        jobs = self._take(_AWAITED_SAMPLES if worker.is_async else 0)
+        jobs = self._take(room=_AWAITED_SAMPLES if worker.is_async else 0)
+        samples = [sample for job in jobs for sample in job.samples]
         try:
-            scores = iter(worker.score([s for samples, _ in jobs for s in samples], self._state))
+            scores = iter(worker.score(samples, self._state))
         except Exception as error:  # raised again by whoever reads the future
-            for _, future in jobs:
-                future.set_exception(error)
+            for job in jobs:
+                job.future.set_exception(error)
         else:
-            for samples, future in jobs:
-                future.set_result({sample.sample_index: next(scores) for sample in samples})
+            for job in jobs:
+                job.future.set_result({sample.sample_index: next(scores) for sample in job.samples})
         finally:
             self._idle.put(worker)
 
@@ -72,33 +100,36 @@ class RewardPool:
         """The next job if there is one, and further ones while all their samples fit in `room`."""
         jobs: list[_Job] = []
         with self._jobs_lock:
-            while self._jobs and (not jobs or len(self._jobs[0][0]) <= room):
-                samples, future = self._jobs.popleft()
-                if future.set_running_or_notify_cancel():
-                    jobs.append((samples, future))
-                    room -= len(samples)
+            while self._jobs and (not jobs or len(self._jobs[0].samples) <= room):
+                job = self._jobs.popleft()
+                if job.future.set_running_or_notify_cancel():
+                    jobs.append(job)
+                    room -= len(job.samples)
         return jobs
 
     def unreadable_answers(self, answers: Iterable[tuple[str, str | None]]) -> list[str]:
         """A line for each (where, gold answer) that a built-in reward in use cannot read."""
-        math, choice = (name in self._config.functions for name in ("math", "choice"))
-        if not math and not choice:
+        uses_math = "math" in self._config.functions
+        uses_choice = "choice" in self._config.functions
+        if not uses_math and not uses_choice:
             return []
         doubtful = []
         for where, answer in answers:
-            if choice and not gold_letter(answer or ""):
-                doubtful.append((where, "choice", answer or ""))
-            elif math and not is_number(answer or ""):
-                doubtful.append((where, "math", answer or ""))
-        readable = self._readable_maths({gold for _, name, gold in doubtful if name == "math"})
-        return [
-            f"{where}: {name} cannot read {gold[:60] + '...' * (len(gold) > 60)!r}"
-            for where, name, gold in doubtful
-            if name != "math" or gold not in readable
-        ]
+            gold = answer or ""
+            if uses_choice and not gold_letter(gold):
+                doubtful.append(_DoubtfulAnswer(where=where, reward="choice", gold=gold))
+            elif uses_math and not is_number(gold):
+                doubtful.append(_DoubtfulAnswer(where=where, reward="math", gold=gold))
+        readable = self._readable_maths({item.gold for item in doubtful if item.reward == "math"})
+        lines = []
+        for item in doubtful:
+            if item.reward != "math" or item.gold not in readable:
+                shown = f"{item.gold[:60]}..." if len(item.gold) > 60 else item.gold
+                lines.append(f"{item.where}: {item.reward} cannot read {shown!r}")
+        return lines
 
     def _readable_maths(self, answers: set[str]) -> set[str]:
-        """Those that score 1 against themselves, in a pool that runs none of the user's code."""
+        """The answers that `math` scores 1 against themselves, in a pool without user code."""
         if not answers:
             return set()
         golds = list(answers)
@@ -114,14 +145,17 @@ class RewardPool:
             for i, gold in enumerate(golds)
         ]
         with contextlib.closing(RewardPool(config)) as pool:
-            futures = pool.submit(samples)
-            return {golds[i] for f in futures for i, score in f.result().items() if score.correct}
+            scores: dict[int, Score] = {}
+            for future in pool.submit(samples):
+                scores |= future.result()
+        return {golds[index] for index, score in scores.items() if score.correct}
 
     def close(self) -> None:
+        """Cancel the waiting jobs and kill the processes."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         with self._jobs_lock:
             while self._jobs:
-                self._jobs.popleft()[1].cancel()
+                self._jobs.popleft().future.cancel()
         for worker in self._workers:
             worker.close()
         self._threads.shutdown()

@@ -1,4 +1,4 @@
-"""The trainer's end of one scoring process, which it replaces after a hang or a crash."""
+"""The pool's side of one reward process. `worker` is the program that the process runs."""
 
 import contextlib
 import multiprocessing
@@ -21,8 +21,11 @@ _GRACE_SECONDS = 1
 
 
 class WorkerProcess:
-    def __init__(self, config: RewardConfig) -> None:
+    """One reward process, which is replaced after a hang or a crash."""
+
+    def __init__(self, config: RewardConfig, pickled_functions: bytes) -> None:
         self._config = config
+        self._pickled_functions = pickled_functions
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
         self.is_async = False
@@ -30,17 +33,18 @@ class WorkerProcess:
         self._lock = threading.RLock()
 
     def start(self) -> "WorkerProcess":
-        self._connection, theirs = multiprocessing.Pipe()
-        arguments = [str(theirs.fileno()), str(os.getpid())]
+        """Start the process, and wait until it has loaded the functions."""
+        self._connection, worker_end = multiprocessing.Pipe()
+        arguments = [str(worker_end.fileno()), str(os.getpid())]
         search_path = [*sys.path, os.getcwd()]
-        with self._lock, theirs:
+        with self._lock, worker_end:
             if self._closed:
                 raise RuntimeError("The reward pool is closed.")
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", "jaxrl.rewards.worker", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what a reward prints must not land in a command's result
-                pass_fds=[theirs.fileno()],
+                pass_fds=[worker_end.fileno()],
                 start_new_session=True,
                 env=os.environ
                 | {
@@ -50,7 +54,7 @@ class WorkerProcess:
                 },
             )
         try:
-            self._connection.send(self._config)
+            self._connection.send((self._config, self._pickled_functions))
             ready = self._connection.poll(_IMPORT_SECONDS)
             problem = self._connection.recv() if ready else "reward.functions: the import hangs."
         except (EOFError, OSError):
@@ -61,37 +65,44 @@ class WorkerProcess:
         return self
 
     def score(self, samples: Sequence[Sample], state: TrainerState) -> list[Score]:
+        """A score for each sample, in order. A hang or a crash costs only the sample at fault."""
         scores: dict[int, Score] = {}
-        packed = {}
-        for i, sample in enumerate(samples):
+        pickled = {}
+        for index, sample in enumerate(samples):
             try:
-                packed[i] = pickle.dumps(sample)
+                pickled[index] = pickle.dumps(sample)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
-                scores[i] = Score(None, failure=f"the row cannot be sent to a reward: {error}")
-        while rest := {i: sample for i, sample in packed.items() if i not in scores}:
-            for suspect in self._attempt(rest, state, scores):
-                self._attempt({suspect: packed[suspect]}, state, scores)
-        return [scores[i] for i in range(len(samples))]
+                failure = f"the row cannot be sent to a reward: {error}"
+                scores[index] = Score(reward=None, failure=failure)
+        while len(scores) < len(samples):
+            remaining = {index: pickled[index] for index in pickled if index not in scores}
+            for suspect in self._attempt(remaining, state, scores):
+                self._attempt({suspect: pickled[suspect]}, state, scores)
+        return [scores[index] for index in range(len(samples))]
 
     def _attempt(
         self, samples: dict[int, bytes], state: TrainerState, scores: dict[int, Score]
     ) -> list[int]:
         """Add to `scores` until the batch is done, or the process hangs or dies.
 
-        The sample that was running takes the blame. If several were, they are returned instead.
+        If one sample was in progress then, it is left unscored. If several were being awaited,
+        their indices are returned, to be tried again one at a time.
         """
         if self._process is None or self._process.poll() is not None:
             self.start()
-        keys, called = list(samples), 0
+        indices = list(samples)
+        called = 0  # how many samples the worker's first pass has finished
 
-        def running() -> list[int]:
-            return [keys[called]] if called < len(keys) else [k for k in keys if k not in scores]
+        def in_progress() -> list[int]:
+            if called < len(indices):
+                return [indices[called]]
+            return [index for index in indices if index not in scores]
 
         try:
             self._connection.send((list(samples.values()), state))
-            while running():
+            while in_progress():
                 # While it awaits, the process keeps the time itself, unless its loop is blocked.
-                grace = _GRACE_SECONDS if called == len(keys) else 0
+                grace = _GRACE_SECONDS if called == len(indices) else 0
                 if not self._connection.poll(self._config.timeout_seconds + grace):
                     raise TimeoutError
                 position, score = self._connection.recv()
@@ -99,19 +110,23 @@ class WorkerProcess:
                 if score is None:
                     self.is_async = True
                 else:
-                    scores[keys[position]] = score
+                    scores[indices[position]] = score
         except (EOFError, OSError) as error:
-            died = Score(None, failure=f"the reward's process died with status {self._kill()}")
-            first, *others = running()
-            if others:
-                return running()
-            scores[first] = timed_out(self._config) if isinstance(error, TimeoutError) else died
+            status = self._kill()
+            suspects = in_progress()
+            if len(suspects) > 1:
+                return suspects
+            died = Score(reward=None, failure=f"the reward's process died with status {status}")
+            scores[suspects[0]] = (
+                timed_out(self._config) if isinstance(error, TimeoutError) else died
+            )
         return []
 
     def _kill(self) -> int | None:
         """End the process and whatever it started, and return its exit status."""
         with self._lock:
-            process, self._process = self._process, None
+            process = self._process
+            self._process = None
             if process is None:
                 return None
             with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -1,52 +1,28 @@
-"""Decide what is drawn and what is trained on. A state machine, the same on every host."""
+"""The collector: it decides what is drawn and what is trained on, the same on every host."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 
-from jaxrl.config.schema import Config
-from jaxrl.data.stream import PromptStream
-from jaxrl.types import Group
+from jaxrl.config.resolve import ResolvedConfig
+from jaxrl.data.prompt_source import PromptSource
+from jaxrl.rollout.base import Rollout
+from jaxrl.types import CollectorState, Group, Ledger
 
-Round = Callable[[Sequence[Group]], list[Group]]
-"""Advances every sample of the groups, and scores those that finish."""
-Filter = Callable[[Sequence[Group]], list[bool]]
-"""Whether to keep each of some finished groups."""
-
-
-@dataclass(frozen=True)
-class Ledger:
-    """Where every drawn group went, since the run began."""
-
-    drawn: int = 0
-    trained: int = 0
-    filtered: int = 0
-    failed: int = 0
-    pending: int = 0
-
-    def __post_init__(self) -> None:
-        if self.drawn != self.trained + self.filtered + self.failed + self.pending:
-            raise RuntimeError(f"Groups went missing: {self}.")
-
-
-@dataclass(frozen=True)
-class CollectorState:
-    """All that lasts from one collection to the next."""
-
-    ledger: Ledger = Ledger()
-    ready: tuple[Group, ...] = ()
-    """Finished and kept, in the order (finishing round, draw)."""
-    running: tuple[Group, ...] = ()
-    """In the order of their draws."""
+GroupFilter = Callable[[Sequence[Group]], list[bool]]
+"""Says of each of some finished groups whether to keep it."""
 
 
 @dataclass(frozen=True)
 class Collection:
-    """The groups that left the collector. It makes a step if any was accepted."""
+    """The groups that left the collector together. They make a step if any was accepted."""
 
     accepted: list[Group] = field(default_factory=list)
     filtered: list[Group] = field(default_factory=list)
+    """Dropped by dynamic sampling, or by the user's filter."""
     failed: list[Group] = field(default_factory=list)
+    """With too few scored samples for a baseline."""
 
     @property
     def rejected(self) -> list[Group]:
@@ -54,53 +30,84 @@ class Collection:
 
 
 class Collector:
-    def __init__(self, stream: PromptStream, config: Config, keep: Filter | None = None) -> None:
-        """`config` is a resolved one."""
-        self._stream, self._config, self._keep = stream, config, keep
-        self.state = CollectorState()
+    """Keeps `prompts_in_flight` groups in the rollout until enough of them are finished.
+
+    The others are carried over to the next step, half sampled. That is asynchronous collection,
+    which is also called partial rollouts.
+    """
+
+    def __init__(
+        self, source: PromptSource, config: ResolvedConfig, group_filter: GroupFilter | None = None
+    ) -> None:
+        self.source = source
+        self._config = config
+        self._group_filter = group_filter
+        self.state = CollectorState(source_state=source.get_state())
 
     def restore(self, state: CollectorState) -> None:
         self.state = state
-        self._stream.set_state({"drawn": state.ledger.drawn})
+        self.source.set_state(state.source_state)
 
     @property
     def remaining(self) -> int:
         """The groups that may yet be trained on."""
-        return self._stream.remaining + self.state.ledger.pending
+        return self.source.remaining + self.state.ledger.pending
 
-    def collect(self, advance: Round, version: int) -> Collection:
+    def last_step(self, step: int, groups_left: int | None = None) -> int:
+        """Where the first limit will end a run that is at `step`, unless groups are rejected."""
+        groups = self.remaining if groups_left is None else groups_left
+        by_data = step + math.ceil(groups / self._config.rollout.prompts_per_step)
+        return min(by_data, self._config.run.max_steps or by_data)
+
+    def collect(self, rollout: Rollout, version: int) -> Collection:
         """Gather `prompts_per_step` groups, or fewer if the data or the refills run out.
 
         An accepted group keeps its place among those in flight until the step ends.
         """
-        rollout, collection = self._config.rollout, Collection()
-        in_flight, ledger = rollout.prompts_in_flight or 0, self.state.ledger
-        ready, running = list(self.state.ready), list(self.state.running)
-        draws_left = max(0, in_flight - ledger.pending) + in_flight * rollout.max_refills
-        while len(chosen := self._choose(ready, running, version)) < rollout.prompts_per_step:
+        settings = self._config.rollout
+        in_flight = settings.prompts_in_flight
+        before = self.state.ledger
+        ready = list(self.state.ready)
+        running = list(self.state.running)
+        collection = Collection()
+        draws_left = max(0, in_flight - before.pending) + in_flight * settings.max_refills
+        chosen = self._choose(ready, running, version)
+        while len(chosen) < settings.prompts_per_step:
             room = max(0, in_flight - len(ready) - len(running))
-            draws = self._stream.take(min(room, draws_left))
+            draws = self.source.take(min(room, draws_left))
             draws_left -= len(draws)
-            if not running and not draws:
+            running += [Group(draw) for draw in draws]
+            if not running:
                 break
-            groups = advance(running + [Group(draw, ()) for draw in draws])
+            groups = rollout.advance(running, settings.round_tokens)
             running = [group for group in groups if not group.finished]
             ready += self._sift([group for group in groups if group.finished], collection)
+            chosen = self._choose(ready, running, version)
 
-        collection.accepted.extend(sorted(chosen.values(), key=lambda group: group.draw.index))
+        collection.accepted.extend(chosen[index] for index in sorted(chosen))
         ready = [group for group in ready if group.draw.index not in chosen]
         ledger = Ledger(
-            self._stream.drawn,
-            ledger.trained + len(collection.accepted),
-            ledger.filtered + len(collection.filtered),
-            ledger.failed + len(collection.failed),
-            len(ready) + len(running),
+            drawn=self.source.drawn,
+            trained=before.trained + len(collection.accepted),
+            filtered=before.filtered + len(collection.filtered),
+            failed=before.failed + len(collection.failed),
+            pending=len(ready) + len(running),
         )
-        self.state = replace(self.state, ledger=ledger, ready=tuple(ready), running=tuple(running))
+        self.state = CollectorState(
+            source_state=self.source.get_state(),
+            ledger=ledger,
+            ready=tuple(ready),
+            running=tuple(running),
+        )
         return collection
 
+    def metrics(self) -> dict[str, int]:
+        epoch, offset = self.source.cursor
+        counts = {"epoch": epoch, "offset": offset, **asdict(self.state.ledger)}
+        return {f"data/{name}": count for name, count in counts.items()}
+
     def _sift(self, finished: Sequence[Group], collection: Collection) -> list[Group]:
-        """Return the groups to keep, and put the others in the collection."""
+        """Return the groups to keep, and put the others into the collection."""
         usable = []
         for group in finished:
             if len(group.rewards) < self._config.algorithm.min_scored:
@@ -109,42 +116,43 @@ class Collector:
                 collection.filtered.append(group)
             else:
                 usable.append(group)
-        if not (self._keep and usable):
+        if not (self._group_filter and usable):
             return usable
-        verdicts = list(zip(usable, self._keep(usable), strict=True))
-        collection.filtered.extend(group for group, keep in verdicts if not keep)
-        return [group for group, keep in verdicts if keep]
+        kept: list[Group] = []
+        for group, is_kept in zip(usable, self._group_filter(usable), strict=True):
+            (kept if is_kept else collection.filtered).append(group)
+        return kept
 
     def _choose(self, ready: list[Group], running: list[Group], version: int) -> dict[int, Group]:
-        """The first ready groups, but for places that are kept for older ones.
+        """The first ready groups by draw index, leaving room for older ones that are unfinished.
 
-        Of the groups that can wait at most w more steps, those steps take w steps' worth. The rest
-        need places in this one, or they would outstay the staleness limit.
+        A group must be trained on within `max_staleness_updates`. Take the groups that can wait at
+        most w more steps: those steps have room for w steps' worth of them. The rest need a place
+        in this step, so groups that can wait longer must leave that many places free.
         """
         if not ready:
             return {}
         size = self._config.rollout.prompts_per_step
         waits = {group.draw.index: self._can_wait(group, version) for group in ready + running}
-        room, urgent = {-1: size}, 0  # the places for groups that can wait longer than the key
+        room = {-1: size}  # the places for the groups that can wait longer than the key
+        urgent = 0
         for wait, count in sorted(Counter(waits.values()).items()):
             urgent += count
             room[wait] = size - (urgent - wait * size)
         chosen = {}
         for group in ready:
-            passed = [wait for wait in room if wait < waits[group.draw.index]]
-            if all(room[wait] > 0 for wait in passed):
+            shorter_waits = [wait for wait in room if wait < waits[group.draw.index]]
+            if all(room[wait] > 0 for wait in shorter_waits):
                 chosen[group.draw.index] = group
-                room |= {wait: room[wait] - 1 for wait in passed}
+                for wait in shorter_waits:
+                    room[wait] -= 1
         return chosen
 
     def _can_wait(self, group: Group, version: int) -> int:
         """How many steps later than this one the group may be trained on."""
-        updates, limit = self._config.updates_per_step, self._config.rollout.max_staleness_updates
-        firsts = (int(r.policy_versions[0]) for r in group.trajectories if len(r.tokens))
-        age = version - min(firsts, default=version)
-        return max(0, ((limit or 0) - (updates - 1) - age) // updates)
-
-    def metrics(self) -> dict[str, int]:
-        epoch, offset = self._stream.cursor
-        counts = {"epoch": epoch, "offset": offset, **asdict(self.state.ledger)}
-        return {f"data/{name}": count for name, count in counts.items()}
+        updates = self._config.updates_per_step
+        started = (sample for sample in group.trajectories if len(sample.tokens))
+        oldest = min((int(x.fields["policy_versions"][0]) for x in started), default=version)
+        staleness_at_step_end = version - oldest + updates - 1
+        slack = self._config.rollout.max_staleness_updates - staleness_at_step_end
+        return max(0, slack // updates)

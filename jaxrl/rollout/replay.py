@@ -1,16 +1,15 @@
 """One episode, on the host that runs its agent.
 
-Every reply reaches the agent from the episode's record. So a resume, which starts the agent anew
-with replies on record already, takes the same path as a reply that has just been sampled.
+Every response reaches the agent from the episode's record. So a resume, which starts the agent anew
+with responses on record already, takes the same path as a response that has just been sampled.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from jaxrl.agents.history import TokenHistory
 from jaxrl.agents.requests import ChatRequest, ChatResponse
 from jaxrl.agents.runner import EpisodeThread
-from jaxrl.config.schema import RolloutConfig
 from jaxrl.errors import InputError, LimitReached
 from jaxrl.types import Score, Turn
 
@@ -18,92 +17,110 @@ _MOST_REFUSALS = 100
 """An agent that tries again for ever would hold up its round until the time limit."""
 
 
-class EpisodeEvent(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class EpisodeLimits:
+    """The limits of the `rollout` section that end a turn or an episode."""
+
+    max_turns: int
+    max_new_tokens: int
+    max_context_tokens: int
+
+    def allowed_tokens(self, turn: Turn) -> int:
+        return min(self.max_new_tokens, self.max_context_tokens - len(turn.prompt_tokens))
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeEvent:
     """What an agent did, for all hosts to note."""
 
     sample_index: int
     kept_turns: int
-    """Those on record that still stand."""
+    """How many of the turns on record still stand."""
     opened: Turn | None = None
+    """The turn that the agent asks for, if it is a new one."""
     score: Score | None = None
     """Set if the episode is over."""
     hit_limit: bool = False
 
 
-def allowed_tokens(limits: RolloutConfig, turn: Turn) -> int:
-    room = (limits.max_context_tokens or 0) - len(turn.prompt_tokens)
-    return min(limits.max_new_tokens, room)
-
-
 class EpisodeReplay:
+    """Answers an agent's requests from its episode's record, for as long as the record fits."""
+
     def __init__(
-        self,
-        sample_index: int,
-        running: EpisodeThread,
-        dialogue: TokenHistory,
-        limits: RolloutConfig,
+        self, sample_index: int, thread: EpisodeThread, history: TokenHistory, limits: EpisodeLimits
     ) -> None:
-        self._index, self._running = sample_index, running
-        self._dialogue, self._limits = dialogue, limits
-        self._answered = self._refused = 0
+        self._index = sample_index
+        self._thread = thread
+        self._history = history
+        self._limits = limits
+        self._answered = 0
+        self._refused = 0
         self._hit_limit = False
         self._waiting: tuple[ChatRequest, Turn] | None = None
         self._unread: list[tuple[ChatRequest, ChatResponse]] = []
 
     def advance(self, record: Sequence[Turn], seconds: float) -> EpisodeEvent | None:
-        """Answer from the record until the agent needs the sampler or ends.
-
-        None if it is still busy after `seconds`.
-        """
+        """Answer until the agent needs the sampler or ends; None if it is busy after `seconds`."""
         while True:
             if self._waiting is None:
-                if (event := self._running.poll(seconds)) is None:
+                news = self._thread.poll(seconds)
+                if news is None:
                     return None
-                if score := event if isinstance(event, Score) else self._take(event):
+                score = news if isinstance(news, Score) else self._take(news)
+                if score:
                     return self._end(score)
                 continue
-            question, opened = self._waiting
-            turn = record[self._answered] if self._answered < len(record) else None
+            request, opened = self._waiting
+            answered = self._answered
+            turn = record[answered] if answered < len(record) else None
             if turn is None or not self._stands(turn, opened):
-                return EpisodeEvent(self._index, self._answered, opened)
+                return EpisodeEvent(sample_index=self._index, kept_turns=answered, opened=opened)
             if turn.stop_reason is None:
-                return EpisodeEvent(self._index, self._answered + 1)
-            reply = self._dialogue.close_turn(question, turn, self._answered)
-            self._waiting, self._answered = None, self._answered + 1
-            self._reply(question, reply)
+                return EpisodeEvent(sample_index=self._index, kept_turns=answered + 1)
+            response = self._history.close_turn(request, turn, answered)
+            self._waiting = None
+            self._answered += 1
+            self._respond(request, response)
 
-    def _take(self, question: ChatRequest) -> Score | None:
-        for at, (earlier, _) in enumerate(self._unread):
-            if earlier == question:  # a client that tired of waiting has sent its request again
-                self._reply(question, self._unread.pop(at)[1])
+    def _take(self, request: ChatRequest) -> Score | None:
+        """Open the request's turn, or refuse it. A score means that the episode must end."""
+        for position, (earlier, response) in enumerate(self._unread):
+            if earlier == request:  # A client that tired of waiting has sent its request again.
+                del self._unread[position]
+                self._respond(request, response)
                 return None
         try:
-            if self._answered >= (limit := self._limits.max_turns):
-                message = f"The episode has had its rollout.max_turns={limit}."
+            if self._answered >= self._limits.max_turns:
+                message = f"The episode has had its rollout.max_turns={self._limits.max_turns}."
                 raise LimitReached(message, "max_turns_exceeded")
-            self._waiting = question, self._dialogue.open_turn(question)
+            self._waiting = (request, self._history.open_turn(request))
         except (InputError, LimitReached) as error:
             self._hit_limit |= isinstance(error, LimitReached)
             self._refused += 1
             if self._refused > _MOST_REFUSALS:
-                return Score(None, failure=f"the agent keeps asking in vain: {error}")
-            self._reply(question, error.with_traceback(None))
+                return Score(reward=None, failure=f"the agent keeps asking in vain: {error}")
+            self._respond(request, error.with_traceback(None))
         return None
 
-    def _reply(self, question: ChatRequest, reply: ChatResponse | Exception) -> None:
-        self._running.start_clock()
-        question.answer(reply)
-        if question.reply.cancelled() and isinstance(reply, ChatResponse):
-            self._unread.append((question, reply))
+    def _respond(self, request: ChatRequest, response: ChatResponse | Exception) -> None:
+        self._thread.start_clock()
+        request.answer(response)
+        if request.response.cancelled() and isinstance(response, ChatResponse):
+            self._unread.append((request, response))
 
     def _stands(self, turn: Turn, opened: Turn) -> bool:
-        """Whether the sampler could have given this turn for the question now asked."""
-        left = allowed_tokens(self._limits, opened) - len(turn.tokens)
+        """Whether the sampler could have given this recorded turn for the request now made."""
+        left = self._limits.allowed_tokens(opened) - len(turn.tokens)
         fits = {None: left > 0, "stop": left >= 0, "length": left == 0}[turn.stop_reason]
         return fits and turn.prompt_tokens == opened.prompt_tokens
 
     def _end(self, score: Score) -> EpisodeEvent:
-        self._running.end()
+        self._thread.end()
         if not self._answered and score.reward is not None:
-            score = Score(None, failure="the agent returned without a reply from the policy")
-        return EpisodeEvent(self._index, self._answered, None, score, self._hit_limit)
+            score = Score(reward=None, failure="the agent returned without a reply from the policy")
+        return EpisodeEvent(
+            sample_index=self._index,
+            kept_turns=self._answered,
+            score=score,
+            hit_limit=self._hit_limit,
+        )

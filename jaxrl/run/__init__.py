@@ -1,1 +1,4 @@
-"""A run: its folder, checkpoints, evaluation and loop."""
+"""A training run: the loop, the parts that it is given, and the folder that records it.
+
+Start with `loop.py`. `build.py` chooses the parts, and `lifecycle.py` starts, resumes and ends.
+"""

@@ -1,23 +1,23 @@
-"""Things that a user should hear of, though the run can go on."""
+"""Warnings: things that a user should hear of, though the run can go on."""
 
 import itertools
 from collections.abc import Mapping
 
-from jaxrl.config.presets import unused_settings
+from jaxrl.config.consistency import unused_settings
 from jaxrl.config.schema import Config, OptimizerConfig
 from jaxrl.data.prompts import PromptSet
-from jaxrl.learning.optimizer import learning_rate
 from jaxrl.metrics.progress import Progress
-from jaxrl.rewards.pool import RewardPool
-from jaxrl.run.judges import Judge
-from jaxrl.types import SamplerCounts
+from jaxrl.rollout.base import Scorer
+from jaxrl.trainer.optimizer import scheduled_rate
+from jaxrl.types import TokenCounts
 
-_CHECKED_ROWS, _LISTED_ROWS = 100_000, 5
+_CHECKED_ROWS = 100_000
+_LISTED_ROWS = 5
 
 
-def of_rows(
+def warn_of_rows(
     progress: Progress,
-    judge: Judge | None,
+    scorer: Scorer | None,
     train: PromptSet | None,
     held_out: Mapping[str, PromptSet],
 ) -> None:
@@ -28,7 +28,8 @@ def of_rows(
             total = len(prompts) + prompts.dropped
             progress.warn(f"{name}: dropped {prompts.dropped} overlong prompt(s) of {total}")
         answers = itertools.islice(prompts.answers(), _CHECKED_ROWS)
-        if isinstance(judge, RewardPool) and (lines := judge.unreadable_answers(answers)):
+        lines = scorer.unreadable_answers(answers) if scorer else []
+        if lines:
             listed = "".join(f"\n  {line}" for line in lines[:_LISTED_ROWS])
             progress.warn(
                 f"{name}: {len(lines)} answer(s) cannot be read, so their samples will be "
@@ -36,12 +37,13 @@ def of_rows(
             )
 
 
-def of_settings(progress: Progress, given: Config) -> None:
-    if names := unused_settings(given):
+def warn_of_settings(progress: Progress, given: Config) -> None:
+    names = unused_settings(given)
+    if names:
         progress.warn(f"with the other settings, these have no effect: {', '.join(names)}")
 
 
-def of_recomputation(progress: Progress, counts: SamplerCounts) -> None:
+def warn_of_recomputation(progress: Progress, counts: TokenCounts) -> None:
     if counts.preempted_tokens + counts.evicted_tokens > counts.decoded_tokens:
         progress.warn(
             "the KV cache is so full that more tokens are computed again than are sampled; lower "
@@ -49,23 +51,23 @@ def of_recomputation(progress: Progress, counts: SamplerCounts) -> None:
         )
 
 
-def of_short_step(progress: Progress) -> None:
+def warn_of_short_step(progress: Progress) -> None:
     progress.warn(
         "a step has fewer groups than rollout.prompts_per_step, because rollout.max_refills ran "
         "out; see data/trained, data/filtered and data/failed"
     )
 
 
-def of_staleness(progress: Progress) -> None:
+def warn_of_staleness(progress: Progress) -> None:
     progress.warn(
         "groups carried over from before the resume are older than rollout.max_staleness_updates "
         "now allows; they are trained on first"
     )
 
 
-def of_schedule(progress: Progress, schedule: OptimizerConfig, done: int, left: int) -> None:
+def warn_of_schedule(progress: Progress, schedule: OptimizerConfig, done: int, left: int) -> None:
     """`done` and `left` count updates."""
-    if left > 0 and not learning_rate(schedule, done + left - 1):
+    if left > 0 and not scheduled_rate(schedule, done + left - 1):
         progress.warn(
             "the learning rate will be 0 before the run ends; see "
             "optimizer.learning_rate, decay_updates and final_rate_fraction"

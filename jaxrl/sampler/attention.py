@@ -29,7 +29,7 @@ class _Access(NamedTuple):
 
 
 class PagedLayers:
-    """The cache of each layer during one forward pass, as the decoder reads and replaces it."""
+    """The cache of each layer during one forward pass, as the transformer reads and sets it."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ def attend(
     layer: tuple[Pages, _Access],
     sight: AttentionOptions,
 ) -> tuple[Float[Array, "batch heads dim"], Pages]:
-    """The decoder's `Attend`. Writing comes first, so the tokens of a batch see one another."""
+    """The transformer's `Attend`. Writing comes first, so a batch's tokens see one another."""
     pages, access = layer
     batch, kv_heads, dim = k.shape
     # Indexing the heads too, where a slice would do, spares the compiler a transposed copy.

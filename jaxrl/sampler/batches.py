@@ -23,7 +23,6 @@ Array = Any
 
 _COPIED_PAGES = 64
 _SHORTEST_LIST = 256
-_MOST_PIECES = 16
 
 
 class RunLayout(NamedTuple):
@@ -58,6 +57,8 @@ class ExtendBatch(NamedTuple):
 
 
 class CopyBatch(NamedTuple):
+    """The pages to copy, for sequences that fork from a partly filled one."""
+
     sources: Int[Array, " copies"]
     targets: Int[Array, " copies"]
     """Beyond the pool for padding."""
@@ -144,7 +145,7 @@ def _decode_access(
 ) -> list[PageAccess]:
     """Each replica's access to one page table: first the shared runs, then the private ones."""
     # A narrow batch needs more pieces to fill the device, and has the time to merge them.
-    pieces = min(_MOST_PIECES, max(2, _MOST_PIECES * sizes.spare_runs // width))
+    pieces = min(sizes.max_pieces, max(2, sizes.max_pieces * sizes.spare_runs // width))
     pieces = pieces if sizes.spare_runs else 1
     # There is room for groups that have lost half of their rows, and for a system prompt.
     prefixes = 2 * math.ceil(width / sizes.shared_seats) + 2
@@ -348,7 +349,9 @@ def _extend_access(
     window = sizes.windows[table]
     layout = _empty_layout(sizes.pages, _Capacity(_max_runs(width, sizes), seats, parts=1), width)
     write_pages = np.zeros((width, 2), np.int32)
-    token = run = listed = 0
+    token = 0
+    run = 0
+    listed = 0
     for extension in chunk:
         page_table = extension.tables[table]
         layout.pages[listed : listed + len(page_table.pages)] = page_table.pages

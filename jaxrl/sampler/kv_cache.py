@@ -36,10 +36,10 @@ class CacheSpec:
     dtype: str
 
     @staticmethod
-    def of(architecture: ModelSpec, tensor: int, dtype: str) -> "CacheSpec":
+    def of(spec: ModelSpec, tensor: int, dtype: str) -> "CacheSpec":
         layer_windows = [
-            architecture.sliding_window if layer in architecture.sliding_layers else None
-            for layer in range(architecture.num_hidden_layers)
+            spec.sliding_window if layer in spec.sliding_layers else None
+            for layer in range(spec.num_hidden_layers)
         ]
         group_size = min(Counter(layer_windows).values())
         tables: dict[tuple[int | None, int], int] = {}
@@ -51,8 +51,8 @@ class CacheSpec:
             windows=tuple(window for window, _ in tables),
             places=tuple(places),
             array_count=group_size,
-            kv_heads=architecture.split_kv_heads(tensor),
-            head_dim=architecture.head_dim,
+            kv_heads=spec.split_kv_heads(tensor),
+            head_dim=spec.head_dim,
             dtype=dtype,
         )
 

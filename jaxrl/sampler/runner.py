@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
 from jaxrl.distributed.mesh import platform, put_batch, replicated, sharding, true_precision
+from jaxrl.distributed.program import Program
 from jaxrl.kernels.backends import PagedKernel
 from jaxrl.kernels.logprobs import Distribution
 from jaxrl.kernels.matmul import project
@@ -26,16 +27,12 @@ from jaxrl.sampler import batches, kv_cache
 from jaxrl.sampler.attention import PagedLayers, attend
 from jaxrl.sampler.batches import CopyBatch, DecodeBatch, Dispatch, ExtendBatch
 from jaxrl.sampler.kv_cache import CacheSpec, KVCache
+from jaxrl.sampler.params import Abstract, copied_params, sampler_params
 from jaxrl.sampler.sampling import RowParams, Truncation, choose_tokens
 from jaxrl.sampler.sizes import SamplerSizes
-from jaxrl.sampler.weights import Abstract, copied_weights, sampler_weights
 
-
-class Program(NamedTuple):
-    """A jitted function, and the shapes and shardings of its arguments."""
-
-    function: Any
-    arguments: tuple[Any, ...]
+_FIELDS = ("sampled_logprobs", "entropies")
+"""What `choose_tokens` gives for each token."""
 
 
 class DeviceState(NamedTuple):
@@ -57,11 +54,11 @@ class Sampled(NamedTuple):
 
 
 class ModelRunner:
-    """Compiles and launches the programs. It holds no weights and no cache."""
+    """Compiles and launches the programs. It holds no parameters and no cache."""
 
     def __init__(
         self,
-        model: Network,
+        network: Network,
         held: Abstract,
         mesh: Mesh,
         dtype: str,
@@ -71,25 +68,25 @@ class ModelRunner:
         truncation: Truncation,
         stop_ids: tuple[int, ...],
     ) -> None:
-        """`held` describes the weights as training holds them."""
+        """`held` describes the parameters as training holds them."""
         self.mesh = mesh
         self.sizes = sizes
         self.truncation = truncation
-        self.cache_spec = CacheSpec.of(model.spec, mesh.shape["tensor"], dtype)
-        self._model = model
+        self.cache_spec = CacheSpec.of(network.spec, mesh.shape["tensor"], dtype)
+        self._network = network
         self._dtype = dtype
         self._kernel = kernel
         self._distribution = distribution
         self._stop_ids = stop_ids
         self._compiled: dict[Any, Any] = {}
 
-        def cast_weights(weights: Params) -> Params:
-            return model.for_sampling(weights, mesh, dtype)
+        def cast_params(params: Params) -> Params:
+            return network.for_sampling(params, mesh, dtype)
 
-        self._weights = sampler_weights(model, held, mesh, dtype)
-        self.copied_weights = copied_weights(self._weights, held)
-        self._moved = {name: held[name] for name in self.copied_weights}
-        self._cast = jax.jit(cast_weights, out_shardings=_shardings(self.copied_weights))
+        self._params = sampler_params(network, held, mesh, dtype)
+        self.copied_params = copied_params(self._params, held)
+        self._moved = {name: held[name] for name in self.copied_params}
+        self._cast = jax.jit(cast_params, out_shardings=_shardings(self.copied_params))
 
         self._by_replica = sharding(mesh, [mesh.size], ("batch",))
         slots = mesh.shape["replica"] * sizes.decode_widths[-1]
@@ -119,10 +116,10 @@ class ModelRunner:
             compiled = pool.map(lambda program: program.compile(), lowered.values())
             self._compiled = dict(zip(lowered, compiled, strict=True))
 
-    def cast(self, weights: Params) -> Params:
-        """The weights in the compute type and the sampler's layout."""
-        moved = {name: weights[name] for name in self._moved}
-        return weights | jax.block_until_ready(self._cast(moved)) if moved else weights
+    def cast(self, params: Params) -> Params:
+        """The parameters in the compute type and the sampler's layout."""
+        moved = {name: params[name] for name in self._moved}
+        return params | jax.block_until_ready(self._cast(moved)) if moved else params
 
     def new_state(self) -> DeviceState:
         cache, last_tokens = self.abstract_state
@@ -133,13 +130,13 @@ class ModelRunner:
         )
 
     def launch(
-        self, weights: Params, state: DeviceState, dispatch: Dispatch
+        self, params: Params, state: DeviceState, dispatch: Dispatch
     ) -> tuple[DeviceState, Sampled]:
         """Start the programs of a dispatch, and return without waiting for them."""
         with jax.profiler.TraceAnnotation("prefill"):
             for batch in (*dispatch.extends, *dispatch.copies):
-                state, _ = self._run(weights, state, batch)
-        return self._run(weights, state, dispatch.decode)
+                state, _ = self._run(params, state, batch)
+        return self._run(params, state, dispatch.decode)
 
     def _empty_batches(self) -> dict[str, Any]:
         sizes = self.sizes
@@ -154,22 +151,21 @@ class ModelRunner:
         abstract = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._by_replica), batch
         )
-        return Program(self._functions[type(batch)], (self._weights, self.abstract_state, abstract))
+        return Program(self._functions[type(batch)], (self._params, self.abstract_state, abstract))
 
     def _lower(self, batch: Any) -> Any:
-        function, arguments = self._program(batch)
-        return function.lower(*arguments)
+        return self._program(batch).lower()
 
-    def _run(self, weights: Params, state: DeviceState, batch: Any) -> Any:
+    def _run(self, params: Params, state: DeviceState, batch: Any) -> Any:
         bucket = _bucket(batch)
         if bucket not in self._compiled:  # Its list of pages is longer than any before.
             self._compiled[bucket] = self._lower(batch).compile()
-        return self._compiled[bucket](weights, state, put_batch(self.mesh, batch))
+        return self._compiled[bucket](params, state, put_batch(self.mesh, batch))
 
     def _jit(self, function: Callable[..., Any], results: Any) -> Any:
-        """Run `function(weights, state, batch)` on each device. It returns a state and results."""
+        """Run `function(params, state, batch)` on each device. It returns a state and results."""
         state = _shardings(self.abstract_state)
-        inputs = _shardings(self._weights), state, self._by_replica
+        inputs = _shardings(self._params), state, self._by_replica
         per_device = jax.shard_map(
             function,
             mesh=self.mesh,
@@ -188,41 +184,41 @@ class ModelRunner:
     def _forward(
         self,
         kernel: PagedAttention,
-        weights: Params,
+        params: Params,
         cache: KVCache,
         batch: ExtendBatch | DecodeBatch,
         tokens: Array,
         positions: Array,
     ) -> tuple[Array, KVCache]:
-        architecture = self._model.spec
-        query_group = architecture.num_attention_heads // self.cache_spec.kv_heads
+        spec = self._network.spec
+        query_group = spec.num_attention_heads // self.cache_spec.kv_heads
         layers = PagedLayers(
             self.cache_spec, cache, batch.access, batch.positions, positions, query_group
         )
-        decoder = self._model.bind(weights)
+        transformer = self._network.bind(params)
         paged = functools.partial(attend, kernel)
-        hidden = decoder(tokens, positions, paged, layers, dtype=self._dtype)
+        hidden = transformer(tokens, positions, paged, layers, dtype=self._dtype)
         return hidden, layers.cache
 
     def _extend(
-        self, weights: Params, state: DeviceState, batch: ExtendBatch
+        self, params: Params, state: DeviceState, batch: ExtendBatch
     ) -> tuple[DeviceState, None]:
         _, cache = self._forward(
-            self._kernel.extend, weights, state.cache, batch, batch.tokens, batch.positions
+            self._kernel.extend, params, state.cache, batch, batch.tokens, batch.positions
         )
         return state._replace(cache=cache), None
 
     def _copy_pages(
-        self, weights: Params, state: DeviceState, batch: CopyBatch
+        self, params: Params, state: DeviceState, batch: CopyBatch
     ) -> tuple[DeviceState, None]:
         cache = [x.at[batch.targets].set(x[batch.sources], mode="drop") for x in state.cache]
         return state._replace(cache=cache), None
 
     def _decode(
-        self, weights: Params, state: DeviceState, batch: DecodeBatch
+        self, params: Params, state: DeviceState, batch: DecodeBatch
     ) -> tuple[DeviceState, Sampled]:
         Carry = tuple[Array, KVCache, Array, Sampled]
-        head = self._model.bind(weights).head
+        head = self._network.bind(params).head
 
         def is_running(index: Array, tokens: Array) -> Array:
             return (index < batch.steps) & (tokens >= 0)
@@ -232,10 +228,10 @@ class ModelRunner:
             running = is_running(index, tokens)
             positions = jnp.where(running, batch.positions + index, -1)
             hidden, cache = self._forward(
-                self._kernel.decode, weights, cache, batch, jnp.maximum(tokens, 0), positions
+                self._kernel.decode, params, cache, batch, jnp.maximum(tokens, 0), positions
             )
-            params = batch.params._replace(key_position=batch.params.key_position + index)
-            chosen, fields = self._choose(project(hidden, head, jnp.float32), params)
+            choice = batch.params._replace(key_position=batch.params.key_position + index)
+            chosen, fields = self._choose(project(hidden, head, jnp.float32), choice)
             stops = running & jnp.isin(chosen, jnp.array(self._stop_ids, jnp.int32))
             sampled = Sampled(
                 tokens=sampled.tokens.at[:, index].set(chosen),
@@ -256,7 +252,7 @@ class ModelRunner:
             tokens=jnp.zeros((width, steps), jnp.int32),
             counts=jnp.zeros(width, jnp.int32),
             stopped=jnp.zeros(width, bool),
-            fields={n: jnp.zeros((width, steps), jnp.float32) for n in ("logprobs", "entropies")},
+            fields={n: jnp.zeros((width, steps), jnp.float32) for n in _FIELDS},
         )
         carried = state.last_tokens[batch.previous_rows]
         tokens = jnp.where(batch.previous_rows >= 0, carried, batch.tokens)
@@ -273,7 +269,7 @@ class ModelRunner:
     def _choose(self, logits: Array, params: RowParams) -> tuple[Array, dict[str, Array]]:
         """Choose tokens from logits of which this device may have only a part."""
         width, vocabulary = logits.shape
-        if vocabulary == self._model.spec.vocab_size:
+        if vocabulary == self._network.spec.vocab_size:
             return choose_tokens(logits, params, self._distribution, self.truncation)
 
         # Trade a part of the vocabulary for all rows against all of it for a part of the rows.

@@ -1,6 +1,7 @@
 """Choose the next token from the logits. Top-p and top-k act here and nowhere else."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxrl.kernels.attention import MASKED
 from jaxrl.kernels.logprobs import Distribution
+from jaxrl.sampler.sequence import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,14 @@ class Truncation:
 
     top_p: bool = False
     max_top_k: int = 0
+
+    def covering(self, wanted: Iterable[SamplingParams]) -> "Truncation":
+        """This truncation, widened to what some requests ask for."""
+        distinct = set(wanted)
+        return Truncation(
+            top_p=self.top_p or any(params.top_p < 1 for params in distinct),
+            max_top_k=max([self.max_top_k, *(params.top_k for params in distinct)]),
+        )
 
 
 class RowParams(NamedTuple):
@@ -67,7 +77,7 @@ def choose_tokens(
     choice = (candidates + noise[:, :width]).argmax(axis=-1)
     logprobs = candidates[jnp.arange(rows), choice] - log_total[:, 0]
     tokens = (block * width + choice).astype(jnp.int32)
-    return tokens, {"logprobs": logprobs, "entropies": entropies}
+    return tokens, {"sampled_logprobs": logprobs, "entropies": entropies}
 
 
 def _block_sums(logits: Float[Array, "rows vocab"], width: int) -> tuple[Array, Array, Array]:

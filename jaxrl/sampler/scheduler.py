@@ -17,7 +17,7 @@ from jaxrl.sampler.block_manager import Allocation, BlockManager, PageTable
 from jaxrl.sampler.sequence import Output, Request, Sequence
 from jaxrl.sampler.sizes import SamplerSizes
 from jaxrl.sampler.stop_strings import StopStrings
-from jaxrl.types import SamplerCounts, StopReason
+from jaxrl.types import StopReason, TokenCounts
 
 _RESERVED_SHARE = 0.7
 """Of the expected length of a reply. Pages for that much are kept back for each that runs."""
@@ -78,12 +78,12 @@ class _Replica:
 
 
 class Scheduler:
-    """The sequences and pages of all replicas, for one version of the weights."""
+    """The sequences and pages of all replicas, for one version of the parameters."""
 
     def __init__(
         self, sizes: SamplerSizes, replicas: int, stop_strings: StopStrings | None = None
     ) -> None:
-        self.counts = SamplerCounts()
+        self.counts = TokenCounts()
         self._sizes = sizes
         self._stop_strings = stop_strings
         self._replicas = [

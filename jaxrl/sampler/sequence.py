@@ -7,10 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxrl.types import StopReason, Trajectory
+from jaxrl.distributed.randomness import Purpose, root_key
+from jaxrl.types import StopReason
 
 _POSITIONS_PER_CALL = 1 << 20
 """Part of what a seed means. An episode's first turn has the random keys of a single answer."""
+
+
+def sampling_key(seed: int, purpose: Purpose) -> tuple[int, int]:
+    """The `key` of a `SamplingParams`."""
+    first, second = root_key(seed, purpose).tolist()
+    return first, second
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,17 +63,23 @@ class Output:
     sample_index: int
     tokens: np.ndarray
     fields: dict[str, np.ndarray]
-    """Arrays with an entry for each token: `logprobs`, `entropies` and `policy_versions`."""
+    """Named arrays with an entry for each token, as in a `Trajectory`."""
     stop_reason: StopReason | None
     """None if the reply is not finished."""
 
-    def as_response(self) -> Trajectory:
-        return Trajectory(
-            sample_index=self.sample_index,
-            tokens=self.tokens,
-            stop_reason=self.stop_reason,
-            **self.fields,  # type: ignore[arg-type]
-        )
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One finished response of `Sampler.sample`."""
+
+    tokens: list[int]
+    """The response's ids. A sampled stop token is the last."""
+    logprobs: np.ndarray
+    """Each token's log-probability at the temperature, before top-p and top-k."""
+    text: str
+    """The response as text, without the stop token."""
+    stop_reason: StopReason
+    """`stop` for a stop token or a stop string, and `length` for the limit on tokens."""
 
 
 class Sequence:
@@ -89,7 +102,7 @@ class Sequence:
         self.computed_before = self.start - 1 if len(request.reply) else request.computed_before
         """How many of its tokens were computed for earlier requests."""
         self.is_returning = False
-        """Whether its group has been sampled with these weights before."""
+        """Whether its group has been sampled with these parameters before."""
         self.was_preempted = False
         self.has_ended = False
         self._reported = self.start

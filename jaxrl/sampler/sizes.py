@@ -5,7 +5,7 @@ after a resume.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -20,9 +20,10 @@ from jaxrl.distributed.mesh import (
 )
 from jaxrl.errors import InputError
 from jaxrl.kernels.backends import PagedKernel
-from jaxrl.models.network import Network
+from jaxrl.models.model import Model
 from jaxrl.sampler.kv_cache import CacheSpec
-from jaxrl.sampler.weights import Abstract, copied_weights, sampler_weights
+from jaxrl.sampler.params import copied_params, sampler_params
+from jaxrl.sampler.sampling import Truncation
 
 _DISPATCH_STEPS = 8
 """At most a page's tokens, so that a row writes to no more than two pages in a dispatch."""
@@ -31,8 +32,8 @@ _LOGITS_SHARE = 1 / 48
 _MARGIN_SHARE = 0.05
 """Of a device, for `extend`'s activations, the programs' code and fragmentation."""
 _CPU_POOL_SHARE = 0.25
-_SMALL_MODEL = 10**7
-"""Parameters. For a smaller model, more buckets take longer to compile than they save."""
+_LONG_RUN = 1024
+"""Tokens of the pool for each slot. With fewer, runs are too short to gain from being cut."""
 _POOL_OVER_WEIGHTS = 4
 """With a pool this many times the weights, a decode step spends little on reading the weights."""
 
@@ -48,11 +49,16 @@ class Demand:
     """The longest prompt with its longest reply."""
     longest_name: str
     """What that is, for messages."""
+    held_bytes: int
+    """What stays on a device during sampling, such as the trained parameters and Adam's moments."""
+    truncation: Truncation = field(default_factory=Truncation)
+    must_fit: bool = True
+    """Whether to refuse devices that are too small. A plan shows the memory instead."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSizes:
-    """All sizes are those of one replica."""
+    """The sizes that a sampler's programs are compiled for. All are those of one replica."""
 
     slots: int
     """The most sequences that are decoded at once."""
@@ -75,6 +81,8 @@ class SamplerSizes:
     """As in `PagedKernel`."""
     spare_runs: int
     """How many more runs a decode batch may have for cutting long ones into pieces."""
+    max_pieces: int = 16
+    """The most pieces that one run is cut into."""
 
     @property
     def pages(self) -> int:
@@ -93,24 +101,19 @@ class SamplerSizes:
 class Sizer:
     """Chooses the sizes for a model on some devices."""
 
-    model: Network
-    weights: Abstract
-    """As training holds them."""
-    dtype: str
-    kernel: PagedKernel
+    model: Model
     demand: Demand
-    held_bytes: int
-    """What stays on a device during sampling, such as the trained weights and Adam's moments."""
     slots: int | None = None
     cache_tokens: int | None = None
     """This and `slots` are the user's choices, if any."""
 
-    def choose_mesh(self, training: Mesh) -> Mesh:
+    def choose_mesh(self) -> Mesh:
         """The sampler's mesh, with the shortest tensor axis that leaves room for a good batch.
 
         A longer axis has fewer copies of the weights, and so a larger pool, but it pays for two
         sums over the devices in each layer. It is never shorter than training's.
         """
+        training = self.model.mesh
         usable = math.gcd(slice_size(training), self.model.spec.num_attention_heads)
         shortest = training.shape["tensor"]
         sizes = [size for size in range(shortest, usable + 1) if usable % size == 0]
@@ -135,7 +138,7 @@ class Sizer:
         )
 
     def choose_sizes(self, mesh: Mesh) -> SamplerSizes:
-        kernel = self.kernel
+        kernel = self.model.kernels.paged
         spec = self._spec(mesh)
         on_cpu = platform(mesh) == "cpu"
         slots = self._slots(mesh)
@@ -146,7 +149,8 @@ class Sizer:
         # Each running sequence holds a page of its own.
         slots = min(slots, math.ceil(cache_tokens / page_tokens))
         seats = kernel.max_rows * spec.kv_heads // self.model.spec.num_attention_heads
-        is_small = self.model.size < _SMALL_MODEL
+        # For a small model, more buckets take longer to compile than they save.
+        is_small = not self.model.is_large
         sizes = SamplerSizes(
             slots=slots,
             cache_tokens=cache_tokens,
@@ -162,6 +166,9 @@ class Sizer:
             skips_padding=kernel.skips_padding,
             spare_runs=kernel.parallel_blocks * mesh.shape["tensor"] // spec.kv_heads,
         )
+        if on_cpu and kernel.skips_padding and not is_small and cache_tokens >= _LONG_RUN * slots:
+            # A CPU reads 16 runs in lockstep, so the last few long ones are cut up to fill those.
+            sizes = replace(sizes, spare_runs=32, max_pieces=3)
         sizes.check_holds(self.demand.longest_tokens, self.demand.longest_name)
         return sizes
 
@@ -177,15 +184,14 @@ class Sizer:
 
     @property
     def _weight_bytes(self) -> int:
-        return self.model.size * jnp.dtype(self.dtype).itemsize
+        return self.model.network.size * jnp.dtype(self.model.dtype).itemsize
 
     def _spec(self, mesh: Mesh) -> CacheSpec:
-        return CacheSpec.of(self.model.spec, mesh.shape["tensor"], self.dtype)
+        return CacheSpec.of(self.model.spec, mesh.shape["tensor"], self.model.dtype)
 
     def _row_bytes(self, mesh: Mesh) -> int:
         """The logits of one row on a device, or in a tiny model its widest activation."""
-        architecture = self.model.spec
-        numbers = max(architecture.vocab_size, 2 * architecture.intermediate_size)
+        numbers = max(self.model.spec.vocab_size, 2 * self.model.spec.intermediate_size)
         return 4 * numbers // mesh.shape["tensor"]
 
     def _sequences(self, mesh: Mesh) -> int:
@@ -202,11 +208,12 @@ class Sizer:
         spec = self._spec(mesh)
         if platform(mesh) == "cpu":
             return int(_CPU_POOL_SHARE * device_bytes(mesh) * tensor / spec.token_bytes)
-        free = (1 - _MARGIN_SHARE) * device_bytes(mesh) - self.held_bytes
-        wanted = sampler_weights(self.model, self.weights, mesh, self.dtype)
-        free -= bytes_per_device(copied_weights(wanted, self.weights))
+        free = (1 - _MARGIN_SHARE) * device_bytes(mesh) - self.demand.held_bytes
+        held = self.model.abstract_params
+        wanted = sampler_params(self.model.network, held, mesh, self.model.dtype)
+        free -= bytes_per_device(copied_params(wanted, held))
         free -= 3 * self._slots(mesh) * self._row_bytes(mesh)
-        if not self.kernel.skips_padding:
+        if not self.model.kernels.paged.skips_padding:
             # The reference kernel copies up to a layer's whole pool, and keeps partial results.
             free /= 1 + 3 / spec.array_count
         return int(free * tensor / spec.token_bytes)
@@ -216,9 +223,11 @@ class Sizer:
 
         It always holds the longest sequence: if that is too much, `jaxrl plan` shows the memory.
         """
-        longest = round_up(self.demand.longest_tokens, self.kernel.page_tokens)
+        longest = round_up(self.demand.longest_tokens, self.model.kernels.paged.page_tokens)
         # Episodes that wait for their turn keep pages too, so count all sequences, not the slots.
-        fillable = max(slots, self._sequences(mesh)) * (longest + self.kernel.page_tokens)
+        fillable = max(slots, self._sequences(mesh)) * (
+            longest + self.model.kernels.paged.page_tokens
+        )
         room = self._room_tokens(mesh) // 1024 * 1024
         return max(longest, min(room, 1 << (fillable - 1).bit_length()))
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
+from jaxrl.errors import InputError
+
 
 class StopStrings:
     """Finds the token that completes any of some strings."""
 
     def __init__(self, strings: Sequence[str], decode: Callable[[Sequence[int]], str]) -> None:
+        if "" in strings:
+            raise InputError("rollout.stop_strings holds an empty string.")
         self._strings = strings
         self._decode = decode
         # A token has at least a byte, and a few more keep the edge of the text from mattering.

@@ -1,24 +1,35 @@
-"""Paths on disk and in Google Cloud Storage."""
+"""Paths on disk and in Google Cloud Storage, and the operations in which the two differ."""
 
+import contextlib
+import glob
 import json
 import os
+import secrets
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxrl.errors import InputError
-from jaxrl.storage.bucket import BUCKET_PREFIX, BucketPath
+from jaxrl.storage.gcs import GcsPath
 
-Location = Path | BucketPath
+Location = Path | GcsPath
+BUCKET_PREFIX = "gs://"
 EXAMPLE_PREFIX = "example:"
 
 
 def locate(path: str | os.PathLike[str]) -> Location:
     """The place that a path names. It may start with `gs://`, `~` or `example:`."""
     path = os.fspath(path)
-    return BucketPath.parse(path) if path.startswith(BUCKET_PREFIX) else locate_on_disk(path)
+    if not path.startswith(BUCKET_PREFIX):
+        return locate_on_disk(path)
+    if not path.removeprefix(BUCKET_PREFIX).partition("/")[0]:
+        raise InputError(f"{path} names no bucket.")
+    return GcsPath(path)
 
 
 def locate_on_disk(path: str) -> Path:
+    """Like `locate`, for what cannot be in a bucket."""
     if "://" in path:
         raise InputError(f"{path}: paths are local, or gs:// for a workdir, data or a model.")
     if path.startswith(EXAMPLE_PREFIX):
@@ -27,24 +38,55 @@ def locate_on_disk(path: str) -> Path:
 
 
 def locate_workdir(path: str | os.PathLike[str]) -> Location:
+    """Like `locate`, and absolute, so that a change of directory does not move it."""
     if os.fspath(path).startswith("gs:/") and not os.fspath(path).startswith(BUCKET_PREFIX):
         raise InputError(f"{path} lacks a slash, which pathlib drops; give gs:// paths as text.")
-    place = locate(path)
-    return place.absolute() if isinstance(place, Path) else place
+    location = locate(path)
+    return location.absolute() if isinstance(location, Path) else location
 
 
 def is_in_bucket(path: Location) -> bool:
-    return isinstance(path, BucketPath)
+    return isinstance(path, GcsPath)
 
 
 def names_in(folder: Location) -> list[str]:
-    """Empty for a folder that does not exist."""
-    if isinstance(folder, BucketPath):
+    """The sorted names of a folder's files and folders; none if it does not exist."""
+    if isinstance(folder, GcsPath):
         return folder.names()
     return sorted(os.listdir(folder)) if folder.is_dir() else []
 
 
+def matching_files(pattern: Location) -> Sequence[Location]:
+    """The file of exactly this name, or else the sorted files that it matches as a glob."""
+    if isinstance(pattern, GcsPath):
+        return [pattern] if pattern.is_file() else pattern.matches()
+    names = [str(pattern)] if pattern.exists() else glob.glob(str(pattern), recursive=True)
+    return [Path(name) for name in sorted(names) if not os.path.isdir(name)]
+
+
+@contextlib.contextmanager
+def on_disk(path: Location) -> Iterator[Path]:
+    """The file itself, or a temporary copy if it is in a bucket."""
+    if isinstance(path, Path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="jaxrl-") as folder:
+        copy = Path(folder) / "copy"
+        path.download(copy)
+        yield copy
+
+
+def read_range(path: Location, start: int, stop: int) -> bytes:
+    """The bytes from `start` up to `stop` or the end of the file. No others are fetched."""
+    if isinstance(path, GcsPath):
+        return path.read_range(start, stop)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
+
+
 def read_or_nothing(path: Location) -> bytes:
+    """The file's content, which is empty if there is no such file."""
     try:
         return path.read_bytes()
     except FileNotFoundError:
@@ -52,7 +94,7 @@ def read_or_nothing(path: Location) -> bytes:
 
 
 def read_json(path: Location) -> dict[str, Any]:
-    """The object in one of a model's JSON files, or an empty one if there is no such file."""
+    """The object in a JSON file, or an empty one if there is no such file."""
     try:
         if not path.is_file():
             return {}
@@ -62,3 +104,16 @@ def read_json(path: Location) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object.")
     return content
+
+
+def write_atomically(path: Location, content: bytes) -> None:
+    """Replace a file whole or not at all, also when two processes do so at once."""
+    if isinstance(path, GcsPath):
+        path.write_bytes(content)
+        return
+    temporary = path.with_name(f".jaxrl-{secrets.token_hex(8)}.tmp")
+    try:
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -2,20 +2,21 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from jaxrl.errors import InputError, RunError
-from jaxrl.storage.bucket import BucketPath
-from jaxrl.storage.paths import read_or_nothing
+from jaxrl.storage.gcs import translate_errors
+from jaxrl.storage.paths import BUCKET_PREFIX, Location, read_or_nothing
 
 RENEW_SECONDS = 3.0
-"""A claim on a bucket's folder is rewritten this often, and is dead after four missed turns."""
+"""A lease on a bucket's folder is renewed this often, and expires after four missed renewals."""
 _UPLOAD_SECONDS = 30.0
 
 
@@ -24,13 +25,15 @@ def _in_use(path: object) -> InputError:
 
 
 class DiskStore:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    """The files of a workdir on a file system."""
+
+    def __init__(self, path: Location) -> None:
+        self._path = Path(path)
         self._lock: IO[str] | None = None
         self._unsynced: set[Path] = set()
 
-    def claim(self) -> None:
-        """The kernel holds the lock, and drops it however the process ends."""
+    def acquire_lease(self) -> None:
+        """Lock the folder. The kernel drops the lock however the process ends."""
         self._path.mkdir(parents=True, exist_ok=True)
         self._lock = (self._path / ".lock").open("a")
         try:
@@ -39,6 +42,7 @@ class DiskStore:
             raise _in_use(self._path) from error
 
     def append(self, name: str, data: bytes) -> None:
+        """Add to a file. The data is safe only after `sync`."""
         path = self._path / name
         path.parent.mkdir(exist_ok=True)
         with path.open("ab") as file:
@@ -46,6 +50,7 @@ class DiskStore:
         self._unsynced.add(path)
 
     def replace(self, name: str, data: bytes) -> None:
+        """Write a file whole or not at all."""
         target = self._path / name
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary = target.with_name(f".{target.name}.tmp")
@@ -57,7 +62,8 @@ class DiskStore:
 
     def sync(self) -> None:
         while self._unsynced:
-            if (path := self._unsynced.pop()).exists():
+            path = self._unsynced.pop()
+            if path.exists():
                 with path.open("ab") as file:
                     os.fsync(file)
 
@@ -66,56 +72,111 @@ class DiskStore:
             self._lock.close()
 
 
-class BucketStore:
-    """Appends gather in memory, and whole files are uploaded in the background or by `sync`."""
+@functools.cache
+def _client() -> Any:
+    from google.cloud.storage import Client
 
-    def __init__(self, path: BucketPath) -> None:
-        self._path, self._claim = path, path / ".lock"
+    return Client(project=None)
+
+
+class _Lease:
+    """An object in a bucket that holds a random token of the run that may write there.
+
+    It needs writes that succeed only at a given generation (a number that changes with every
+    write). epath has none, so this uses Google's own client.
+    """
+
+    def __init__(self, workdir: Location) -> None:
+        self._workdir = workdir
+        self._path = workdir / ".lock"
         self._token = secrets.token_hex().encode()
-        self._files: dict[str, bytearray] = {}
-        """Those that have grown since their last upload, whole."""
-        self._editing, self._uploading = threading.Lock(), threading.Lock()
-        self._closed, self._lost = threading.Event(), threading.Event()
-        self._threads: list[threading.Thread] = []
 
-    def claim(self) -> None:
-        """Take a claim that nobody renews. No clocks are compared, as those of hosts may differ."""
-        seen, deadline = self._claim.generation(), time.monotonic() + 4 * RENEW_SECONDS
+    def acquire(self) -> None:
+        """Take the lease if nobody renews it. No clocks are compared, as hosts' clocks differ."""
+        seen = self._generation()
+        deadline = time.monotonic() + 4 * RENEW_SECONDS
         while seen and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 3)
-            if (now := self._claim.generation()) not in (0, seen):
-                raise _in_use(self._path)
-            seen = now
-        with contextlib.suppress(FileExistsError):
-            self._claim.write_bytes(self._token, if_generation=seen)
-        if not self._is_ours():
-            raise _in_use(self._path)
+            latest = self._generation()
+            if latest not in (0, seen):
+                raise _in_use(self._workdir)
+            seen = latest
+        with contextlib.suppress(FileExistsError):  # another run was quicker
+            self._write_token(if_generation=seen)
+        if not self.is_ours():
+            raise _in_use(self._workdir)
 
-        def repeat(action: Callable[[], None], seconds: float) -> None:
+    def renew(self) -> bool:
+        """Write the token again. False if another run has taken the lease."""
+        generation = self._generation()
+        if not self.is_ours():
+            return False
+        self._write_token(if_generation=generation)
+        return True
+
+    def is_ours(self) -> bool:
+        return read_or_nothing(self._path) == self._token
+
+    def release(self) -> None:
+        self._path.unlink()
+
+    def _generation(self) -> int:
+        """The object's generation, or 0 if there is no object."""
+        with contextlib.suppress(FileNotFoundError), translate_errors(self._path):
+            blob = self._blob()
+            blob.reload()
+            return blob.generation
+        return 0
+
+    def _write_token(self, if_generation: int) -> None:
+        with translate_errors(self._path):
+            self._blob().upload_from_string(self._token, if_generation_match=if_generation)
+
+    def _blob(self) -> Any:
+        bucket, _, key = str(self._path).removeprefix(BUCKET_PREFIX).partition("/")
+        return _client().bucket(bucket).blob(key)
+
+
+class BucketStore:
+    """The files of a workdir in a bucket.
+
+    Appends gather in memory, and whole files are uploaded in the background or by `sync`.
+    """
+
+    def __init__(self, path: Location) -> None:
+        self._path = path
+        self._lease = _Lease(path)
+        self._files: dict[str, bytearray] = {}
+        """The whole content of each file that has grown since its last upload."""
+        self._editing = threading.Lock()
+        self._uploading = threading.Lock()
+        self._closed = threading.Event()
+        self._lost = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def acquire_lease(self) -> None:
+        """Take the lease on the folder, and keep renewing it until `close`."""
+        self._lease.acquire()
+        self._repeat(self._renew, RENEW_SECONDS)
+        self._repeat(self.sync, _UPLOAD_SECONDS)
+
+    def _repeat(self, action: Callable[[], None], seconds: float) -> None:
+        def loop() -> None:
             while not self._closed.wait(seconds):
                 with contextlib.suppress(OSError, RunError):  # `sync` reports what lasts
                     action()
 
-        for job in ((self._renew, RENEW_SECONDS), (self.sync, _UPLOAD_SECONDS)):
-            self._threads.append(threading.Thread(target=repeat, args=job, daemon=True))
-            self._threads[-1].start()
-
-    def _is_ours(self) -> bool:
-        try:
-            return self._claim.read_bytes() == self._token
-        except FileNotFoundError:
-            return False
+        thread = threading.Thread(target=loop, daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def _renew(self) -> None:
-        generation = self._claim.generation()
-        if self._is_ours():
-            self._claim.write_bytes(self._token, if_generation=generation)
-        else:
+        if not self._lease.renew():
             self._lost.set()
 
     def append(self, name: str, data: bytes) -> None:
         if self._lost.is_set():
-            self.sync()
+            self.sync()  # raises
         with self._editing:
             if name not in self._files:
                 self._files[name] = bytearray(read_or_nothing(self._path / name))
@@ -126,8 +187,9 @@ class BucketStore:
         (self._path / name).write_bytes(data)
 
     def sync(self) -> None:
+        """Upload what was appended, unless another run has taken the lease."""
         with self._uploading:
-            if not self._is_ours():
+            if not self._lease.is_ours():
                 raise RunError(f"Another run has taken over {self._path} while this one stalled.")
             with self._editing:
                 contents = {name: bytes(content) for name, content in self._files.items()}
@@ -144,4 +206,4 @@ class BucketStore:
         if self._threads:
             with contextlib.suppress(OSError, RunError):  # a resume makes these records again
                 self.sync()
-                self._claim.unlink()
+                self._lease.release()

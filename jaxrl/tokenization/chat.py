@@ -15,6 +15,8 @@ from jaxrl.types import Messages
 
 
 class ChatTemplate:
+    """A model's Jinja template, which turns messages into the text that the model reads."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str], today: date) -> None:
         """`today` is the date that the template sees; a prompt must not depend on the clock."""
         environment = ImmutableSandboxedEnvironment(
@@ -41,7 +43,7 @@ class ChatTemplate:
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text and renders as its body."""
+    """The tag `{% generation %}`, which marks the assistant's text and renders as its body."""
 
     tags = {"generation"}  # noqa: RUF012
 

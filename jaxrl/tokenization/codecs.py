@@ -14,7 +14,10 @@ from jaxrl.errors import InputError
 
 
 class Codec(Protocol):
-    """Adds no token of its own, and reads and writes special tokens as their text."""
+    """Converts between text and token ids.
+
+    It adds no token of its own, and reads and writes special tokens as their text.
+    """
 
     size: int
     """One more than the largest id."""
@@ -31,31 +34,38 @@ class Codec(Protocol):
 
 
 class JsonCodec:
+    """The codec of a `tokenizer.json`, through the `tokenizers` library."""
+
     def __init__(self, path: Path, settings: Mapping[str, Any], special: Mapping[str, str]) -> None:
         try:
-            self._tokenizer = tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            tokenizer = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises no narrower type
             raise InputError(f"Cannot read {path}: {error}") from error
+        self._tokenizer = tokenizer
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.extra = _add_missing(tokenizer, settings.get("added_tokens_decoder", {}), path)
         self.size = max(tokenizer.get_vocab().values()) + 1
         self.plain_size = tokenizer.get_vocab_size(with_added_tokens=False)
         self.eos = tokenizer.token_to_id(special.get("eos_token", ""))
+        # The special tokens that the tokenizer itself puts before a text.
         probe = tokenizer.encode("a")
-        self.start = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
+        first_plain = [*probe.special_tokens_mask, 0].index(0)
+        self.start = probe.ids[:first_plain]
         bos = tokenizer.token_to_id(special.get("bos_token", ""))
         if settings.get("add_bos_token") and not self.start and bos is not None:
             self.start = [bos]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return [e.ids for e in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
 
 def _add_missing(tokenizer: Any, added: Mapping[Any, Mapping[str, Any]], path: Path) -> list[str]:
+    """Give the tokenizer the added tokens that it lacks, and return their texts."""
     missing = [
         (int(index), entry)
         for index, entry in added.items()
@@ -64,9 +74,8 @@ def _add_missing(tokenizer: Any, added: Mapping[Any, Mapping[str, Any]], path: P
     for index, entry in sorted(missing, key=lambda pair: pair[0]):
         flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
         text = entry["content"]
-        tokenizer.add_tokens(
-            [tokenizers.AddedToken(text, **{f: entry[f] for f in flags if f in entry})]
-        )
+        options = {flag: entry[flag] for flag in flags if flag in entry}
+        tokenizer.add_tokens([tokenizers.AddedToken(text, **options)])
         if tokenizer.token_to_id(text) != index:
             raise InputError(
                 f"{path} lacks the added token {text}, and cannot give it the id {index}."
@@ -75,6 +84,8 @@ def _add_missing(tokenizer: Any, added: Mapping[Any, Mapping[str, Any]], path: P
 
 
 class SentencePieceCodec:
+    """The codec of a SentencePiece `tokenizer.model`."""
+
     def __init__(self, path: Path, settings: Mapping[str, Any], special: Mapping[str, str]) -> None:
         try:
             model = sentencepiece.SentencePieceProcessor(model_file=str(path))
@@ -86,8 +97,8 @@ class SentencePieceCodec:
         proto.ParseFromString(model.serialized_model_proto())
         proto.normalizer_spec.add_dummy_prefix = False
         unprefixed = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
-        self._first = model if settings.get("add_prefix_space") is not False else unprefixed
-        self._later = self._first if settings.get("legacy") else unprefixed
+        self._at_start = model if settings.get("add_prefix_space") is not False else unprefixed
+        self._after_special = self._at_start if settings.get("legacy") else unprefixed
 
         pieces = range(model.vocab_size())
         marked = (i for i in pieces if model.is_control(i) or model.is_unknown(i))
@@ -101,7 +112,8 @@ class SentencePieceCodec:
         self.extra: list[str] = []
 
         def token_id(name: str, default: int) -> int | None:
-            if text := special.get(name):
+            text = special.get(name)
+            if text:
                 default = self._special_ids.get(text, model.piece_to_id(text))
             return None if default < 0 or default == model.unk_id() else default
 
@@ -113,10 +125,11 @@ class SentencePieceCodec:
         return [self._encode(text) for text in texts]
 
     def _encode(self, text: str) -> list[int]:
+        # Plain text and special tokens alternate.
         first, *rest = self._splitter.split(text)
-        ids = self._first.encode(first)
+        ids = self._at_start.encode(first)
         for token, following in zip(rest[::2], rest[1::2], strict=True):
-            ids += [self._special_ids[token], *self._later.encode(following)]
+            ids += [self._special_ids[token], *self._after_special.encode(following)]
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -125,7 +138,8 @@ class SentencePieceCodec:
             if is_special:
                 parts += [self._special_text[i] for i in run]
             else:
-                parts.append((self._later if parts else self._first).decode(list(run)))
+                model = self._after_special if parts else self._at_start
+                parts.append(model.decode(list(run)))
         return "".join(parts)
 
 

@@ -17,6 +17,8 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 class Tokenizer:
+    """A model's tokenizer, chat template and stop tokens."""
+
     def __init__(self, folder: Path, today: date) -> None:
         """Read a Hugging Face folder. `today` is the date that the chat template sees."""
         settings = read_json(folder / "special_tokens_map.json")
@@ -30,18 +32,20 @@ class Tokenizer:
         }
 
         self._codec: Codec
-        if (file := folder / "tokenizer.json").is_file():
+        if (folder / "tokenizer.json").is_file():
+            file = folder / "tokenizer.json"
             self._codec = JsonCodec(file, settings, special)
-        elif (file := folder / "tokenizer.model").is_file():
+        elif (folder / "tokenizer.model").is_file():
+            file = folder / "tokenizer.model"
             self._codec = SentencePieceCodec(file, settings, special)
         else:
             raise InputError(f"{folder} has neither tokenizer.json nor tokenizer.model.")
         self.size = self._codec.size
-        self._lacking: list[str] = []
+        self._without_embedding: list[str] = []
 
-        source, for_tools = _template_sources(folder, settings)
+        source, tool_source = _template_sources(folder, settings)
         self._template = ChatTemplate(source, special, today) if source else None
-        self._tool_template = ChatTemplate(for_tools, special, today) if for_tools else None
+        self._tool_template = ChatTemplate(tool_source, special, today) if tool_source else None
 
         stops = {self._codec.eos}
         for name in ("config.json", "generation_config.json"):
@@ -49,17 +53,21 @@ class Tokenizer:
             stops.update(listed if isinstance(listed, list) else [listed])
         self.stop_ids = tuple(sorted(i for i in stops if i is not None))
         self.eos_id = next((i for i in (self._codec.eos, *self.stop_ids) if i is not None), None)
+        # Checkpoints store this fingerprint, so what goes into it must not change.
         identity = json.dumps([source, self.stop_ids, self._codec.start]).encode()
-        identity += "".join([for_tools or "", *self._codec.extra]).encode()
+        identity += "".join([tool_source or "", *self._codec.extra]).encode()
         self.fingerprint = hashlib.sha256(file.read_bytes() + identity).hexdigest()
 
     def limit(self, vocab_size: int) -> None:
-        """A text model may lack its tokenizer's last added tokens, as Gemma 3 its image token."""
+        """Restrict the tokenizer to the ids that the model has embeddings for.
+
+        A text model may lack its tokenizer's last added tokens, as Gemma 3 lacks its image token.
+        """
         if self._codec.plain_size > vocab_size:
             raise InputError(
                 f"The tokenizer has {self.size} ids, but config.json has vocab_size={vocab_size}."
             )
-        self._lacking = [self.decode([i]) for i in range(vocab_size, self.size)]
+        self._without_embedding = [self.decode([i]) for i in range(vocab_size, self.size)]
         self.size = min(self.size, vocab_size)
 
     @property
@@ -77,7 +85,9 @@ class Tokenizer:
             raise InputError("the prompt is a list of messages, but the model has no chat template")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         arguments = arguments or {}
-        template = (arguments.get("tools") is not None and self._tool_template) or self._template
+        template = self._template
+        if self._tool_template and arguments.get("tools") is not None:
+            template = self._tool_template
         return self._checked(template.render(messages, arguments))
 
     def _checked(self, text: str) -> str:
@@ -85,7 +95,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError("the prompt holds half of a UTF-16 surrogate pair") from error
-        for token in self._lacking:
+        for token in self._without_embedding:
             if token and token in text:
                 raise InputError(f"the prompt holds {token}, for which the model has no embedding")
         return text
@@ -99,32 +109,34 @@ class Tokenizer:
     def encode_after(self, context: str, text: str) -> list[int]:
         """The ids of `text` for a model that has read `context` already.
 
-        If a token would span the seam, the text is encoded after something else. On its own it
-        might get a BOS or a space.
+        If a token would span the end of `context`, the text is encoded after a line break or the
+        EOS token instead. On its own it might get a BOS or a leading space.
         """
         for before in (context, "\n", self.decode([] if self.eos_id is None else [self.eos_id])):
-            lead, joined = self.encode([before, before + text])
-            if joined[: len(lead)] == lead:
+            prefix, joined = self.encode([before, before + text])
+            if joined[: len(prefix)] == prefix:
                 break
-        return joined[len(lead) :]
+        return joined[len(prefix) :]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._codec.decode(ids)
 
     def completion(self, tokens: list[int]) -> str:
-        """A response's text, without its stop token."""
+        """The text of sampled tokens, without its stop token."""
         return self.decode(tokens[:-1] if tokens[-1] in self.stop_ids else tokens)
 
 
 def _template_sources(folder: Path, settings: dict[str, Any]) -> tuple[str | None, str | None]:
     """The chat template, and the one that some models keep for conversations with tools."""
     stored = settings.get("chat_template")
-    is_list = isinstance(stored, list)
-    named = {x["name"]: x["template"] for x in stored or ()} if is_list else {"default": stored}
-    if (file := folder / "chat_template.jinja").is_file():
-        named = {"default": file.read_text(encoding="utf-8")}
-    if (file := folder / TOOL_TEMPLATE).is_file():
-        named["tool_use"] = file.read_text(encoding="utf-8")
+    if isinstance(stored, list):
+        named = {entry["name"]: entry["template"] for entry in stored}
+    else:
+        named = {"default": stored}
+    if (folder / "chat_template.jinja").is_file():
+        named = {"default": (folder / "chat_template.jinja").read_text(encoding="utf-8")}
+    if (folder / TOOL_TEMPLATE).is_file():
+        named["tool_use"] = (folder / TOOL_TEMPLATE).read_text(encoding="utf-8")
     if "default" not in named:
         raise InputError(f"{folder} has the chat templates {list(named)} but no 'default'.")
     return named["default"], named.get("tool_use")

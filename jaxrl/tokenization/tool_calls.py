@@ -14,23 +14,27 @@ _ATTEMPT = re.compile(
 
 
 class ToolCall(NamedTuple):
+    """A model's request to run a tool."""
+
     name: str
     arguments: dict[str, Any]
 
 
 def split_tool_calls(reply: str) -> tuple[str, list[ToolCall]]:
-    """The calls, and the text around them. A malformed call stays in the text."""
-    thought, said = _after_thinking(reply)
-    text, calls = _bare(said) or _tagged(said)
+    """The text around a reply's tool calls, and the calls. A malformed call stays in the text."""
+    thought, said = _split_thinking(reply)
+    text, calls = _bare_calls(said) or _tagged_calls(said)
     return ((thought + text).rstrip(), calls) if calls else (reply, [])
 
 
 def holds_malformed_call(text: str) -> bool:
-    """For the text that `split_tool_calls` left."""
-    return bool(_ATTEMPT.search(_after_thinking(text)[1]))
+    """Whether the text that `split_tool_calls` left holds an attempt at a call."""
+    _, said = _split_thinking(text)
+    return bool(_ATTEMPT.search(said))
 
 
-def _after_thinking(reply: str) -> tuple[str, str]:
+def _split_thinking(reply: str) -> tuple[str, str]:
+    """The thinking that opens a reply, and the rest. Calls count only in the rest."""
     thought, end, said = reply.partition("</think>")
     if end and thought.count("<tool_call>") <= thought.count("</tool_call>"):
         return thought + end, said
@@ -39,34 +43,41 @@ def _after_thinking(reply: str) -> tuple[str, str]:
     return "", reply
 
 
-def _tagged(said: str) -> tuple[str, list[ToolCall]]:
-    text, calls, done = "", [], 0
+def _tagged_calls(said: str) -> tuple[str, list[ToolCall]]:
+    """The text outside the calls that stand in tags, and those calls."""
+    text = ""
+    calls = []
+    done = 0
     for opening in _OPENING.finditer(said):
         if opening.start() < done:  # inside the arguments of the call before
             continue
         value, end = _json_at(said, opening.end())
         call = _as_call({"name": opening[1], "arguments": value} if opening[1] else value)
-        if call and value is not None and (closing := _CLOSING.match(said, end)):
+        closing = _CLOSING.match(said, end)
+        if call and value is not None and closing:
             text += said[done : opening.start()]
             calls.append(call)
             done = closing.end()
     return text + said[done:], calls
 
 
-def _bare(said: str) -> tuple[str, list[ToolCall]] | None:
-    """Llama 3's replies that are nothing but JSON objects."""
-    calls, at = [], _skip(_BARE_START, said, 0)
-    while at < len(said):
-        value, end = _json_at(said, at)
-        if not (call := _as_call(value)) or value.keys().isdisjoint(("parameters", "arguments")):
+def _bare_calls(said: str) -> tuple[str, list[ToolCall]] | None:
+    """The calls of a reply that is nothing but JSON objects, as Llama 3 writes; else None."""
+    calls = []
+    position = _skip(_BARE_START, said, 0)
+    while position < len(said):
+        value, end = _json_at(said, position)
+        call = _as_call(value)
+        if not call or value.keys().isdisjoint(("parameters", "arguments")):
             return None
         calls.append(call)
-        at = _skip(_BARE_GAP, said, end)
+        position = _skip(_BARE_GAP, said, end)
     return "", calls
 
 
-def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
-    return match.end() if (match := pattern.match(text, at)) else at
+def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    match = pattern.match(text, position)
+    return match.end() if match else position
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -74,6 +85,7 @@ def _refuse(constant: str) -> NoReturn:
 
 
 def _json_at(text: str, start: int) -> tuple[Any, int]:
+    """The JSON value at `start` and where it ends, or None and `start`."""
     try:
         return json.JSONDecoder(parse_constant=_refuse).raw_decode(text, start)
     except (ValueError, RecursionError):
@@ -81,15 +93,16 @@ def _json_at(text: str, start: int) -> tuple[Any, int]:
 
 
 def _as_call(value: Any) -> ToolCall | None:
-    if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return None
+    name = value["name"]
     arguments = value.get("arguments", value.get("parameters", {}))
     if isinstance(arguments, str):  # some models imitate OpenAI's JSON in a string
-        arguments = _json_at(arguments, 0)[0]
+        arguments, _ = _json_at(arguments, 0)
     if not name or not isinstance(arguments, dict):
         return None
     try:
         json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):  # half a surrogate pair, or a number beyond a float
         return None
-    return ToolCall(name, arguments)
+    return ToolCall(name=name, arguments=arguments)

@@ -18,16 +18,16 @@ TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type":
 HELLO = {"model": "any", "messages": [user("hello")]}
 
 
-def policy(question):
-    text = question.messages[-1]["content"]
+def policy(request):
+    text = request.messages[-1]["content"]
     if text == "long":
-        question.answer(LimitReached("Too long."))
-    elif question.tools:
-        question.answer(ChatResponse(assistant("So:") | {"tool_calls": [CALL]}, "tool_calls", 5, 2))
+        request.answer(LimitReached("Too long."))
+    elif request.tools:
+        request.answer(ChatResponse(assistant("So:") | {"tool_calls": [CALL]}, "tool_calls", 5, 2))
     else:
-        if question.on_text:
-            question.on_text(text[:2].upper())
-        question.answer(ChatResponse(assistant(text.upper()), "stop", 5, 2))
+        if request.on_text:
+            request.on_text(text[:2].upper())
+        request.answer(ChatResponse(assistant(text.upper()), "stop", 5, 2))
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_tools_go_in_and_calls_come_out_unless_the_request_wants_none(client):
     assert choice.message.tool_calls is None
 
 
-def test_a_stream_adds_up_to_the_same_reply(client):
+def test_a_stream_adds_up_to_the_same_response(client):
     options = {"stream_options": {"include_usage": True}, **HELLO}
     *chunks, last = client.chat.completions.create(stream=True, **options)
     assert [c.choices[0].delta.content for c in chunks] == ["", "HE", "LLO", None]
@@ -120,6 +120,10 @@ def test_only_an_episodes_own_key_opens_it_and_only_until_it_ends(endpoint, addr
         (HELLO | {"n": 2}, "n must be 1"),
         (HELLO | {"temperature": "hot"}, "temperature must be a number"),
         (HELLO | {"max_tokens": 0}, "max_tokens must be a whole number"),
+        (HELLO | {"max_tokens": 1.0}, "max_tokens must be a whole number"),
+        (HELLO | {"top_p": True}, "top_p must be a number"),
+        (HELLO | {"top_p": float("nan")}, "top_p must be a number"),
+        (HELLO | {"functions": [{"name": "add"}]}, "use tools"),
         (HELLO | {"stop": [""]}, "stop must be"),
     ],
     ids=lambda value: str(value)[-30:],
@@ -130,19 +134,24 @@ def test_a_bad_request_is_refused_by_name(address, body, message):
     assert message in text
 
 
+def test_empty_and_replaced_fields_are_no_mistake(address):
+    fields = {"n": 1, "functions": [], "stop": "", "max_completion_tokens": 1, "max_tokens": 0}
+    assert send(address, HELLO | fields).getresponse().status == 200
+
+
 def test_other_errors_have_openais_shape_too(address):
     assert refusal(address, b" " * (REQUEST_BYTES + 1))[:2] == (413, "request_too_large")
     assert refusal(address, path="/responses")[0] == 404
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_request_brings_its_wishes_and_is_cancelled_when_its_client_leaves(endpoint, stream):
+def test_a_request_brings_its_overrides_and_is_cancelled_when_its_client_leaves(endpoint, stream):
     asked = queue.SimpleQueue()
-    wishes = {"max_completion_tokens": 3, "temperature": 0, "stop": "x", "stream": stream}
-    connection = send(endpoint.admit(asked.put), HELLO | wishes)
-    question = asked.get(timeout=60)
-    assert question.wishes == SamplingOverrides(3, 0, None, ("x",))
-    question.reply.add_done_callback(asked.put)
+    overrides = {"max_completion_tokens": 3, "temperature": 0, "stop": "x", "stream": stream}
+    connection = send(endpoint.admit(asked.put), HELLO | overrides)
+    request = asked.get(timeout=60)
+    assert request.overrides == SamplingOverrides(3, 0, None, ("x",))
+    request.response.add_done_callback(asked.put)
     connection.close()
     assert asked.get(timeout=60).cancelled()
 

@@ -15,23 +15,23 @@ from tests.tokenization.chats import CHATML, HERMES, MISTRAL, QWEN3, assistant, 
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 
 
-def dialogue(tokenizer, context=999, warn=pytest.fail):
+def new_history(tokenizer, context=999, warn=pytest.fail):
     return TokenHistory(ChatFormat(tokenizer, {}, context, warn))
 
 
-def say(dialogue, tokenizer, messages, pieces, tools=None):
+def say(history, tokenizer, messages, pieces, tools=None):
     """The policy samples each piece's tokens in turn."""
     tokens = [token for ids in tokenizer.encode(pieces) for token in ids]
-    question = make_request(messages, tools)
-    turn = replace(dialogue.open_turn(question), tokens=tokens, stop_reason="stop")
+    request = make_request(messages, tools)
+    turn = replace(history.open_turn(request), tokens=tokens, stop_reason="stop")
     turn = replace(turn, completion=tokenizer.completion(tokens))
-    return turn, dialogue.close_turn(question, turn, 0).message
+    return turn, history.close_turn(request, turn, 0).message
 
 
 @pytest.mark.parametrize("ending", [["</s>"], []])
 def test_the_next_turn_reads_the_tokens_as_they_were_sampled(tmp_path, ending):
     tokenizer = byte_tokenizer(tmp_path, CHATML, merges=[("a", "b")])
-    chat = dialogue(tokenizer)
+    chat = new_history(tokenizer)
     first, reply = say(chat, tokenizer, [user("x")], ["a", "b", *ending])
     second, _ = say(chat, tokenizer, messages := [user("x"), reply, user("ab")], ["c"])
     assert second.continues(first)
@@ -41,7 +41,7 @@ def test_the_next_turn_reads_the_tokens_as_they_were_sampled(tmp_path, ending):
 
 def test_a_rewritten_reply_starts_a_new_sequence_with_the_templates_text(tmp_path):
     tokenizer = byte_tokenizer(tmp_path, QWEN3)
-    chat = dialogue(tokenizer)
+    chat = new_history(tokenizer)
     first, reply = say(chat, tokenizer, [user("x")], ["<think>hm</think>yes</s>"])
     second, _ = say(chat, tokenizer, messages := [user("x"), reply, user("y")], ["c"])
     assert not second.continues(first)
@@ -51,7 +51,7 @@ def test_a_rewritten_reply_starts_a_new_sequence_with_the_templates_text(tmp_pat
 
 def test_an_agent_may_go_back_to_any_earlier_reply(tmp_path):
     tokenizer = byte_tokenizer(tmp_path, CHATML, merges=[("a", "b")])
-    chat = dialogue(tokenizer)
+    chat = new_history(tokenizer)
     first, reply = say(chat, tokenizer, [user("x")], ["a", "b", "</s>"])
     again, _ = say(chat, tokenizer, [user("x")], ["c</s>"])
     third, _ = say(chat, tokenizer, [user("x"), reply, user("y")], ["d"])
@@ -69,7 +69,7 @@ def test_a_space_that_sentencepiece_hides_does_not_break_the_sequence(tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
     (tmp_path / "chat_template.jinja").write_text(MISTRAL)
     tokenizer = Tokenizer(tmp_path, TODAY)
-    chat = dialogue(tokenizer)
+    chat = new_history(tokenizer)
     first, reply = say(chat, tokenizer, [user("x")], ["yes</s>"])
     second, _ = say(chat, tokenizer, messages := [user("x"), reply, user("y")], ["y"])
     assert reply == assistant("yes")
@@ -80,8 +80,8 @@ def test_a_space_that_sentencepiece_hides_does_not_break_the_sequence(tmp_path):
 def test_calls_are_parsed_only_if_there_are_tools(tmp_path):
     tokenizer = byte_tokenizer(tmp_path, HERMES)
     text = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
-    assert say(dialogue(tokenizer), tokenizer, [user("x")], [text])[1] == assistant(text)
-    _, reply = say(dialogue(tokenizer), tokenizer, [user("x")], [text], TOOLS)
+    assert say(new_history(tokenizer), tokenizer, [user("x")], [text])[1] == assistant(text)
+    _, reply = say(new_history(tokenizer), tokenizer, [user("x")], [text], TOOLS)
     (call,) = reply["tool_calls"]
     assert (reply["content"], call["type"], call["function"]["name"]) == (None, "function", "add")
     assert json.loads(call["function"]["arguments"]) == {"a": 1}
@@ -89,23 +89,25 @@ def test_calls_are_parsed_only_if_there_are_tools(tmp_path):
 
 def test_a_template_without_tools_gives_a_warning(tmp_path):
     tokenizer, warnings = byte_tokenizer(tmp_path, CHATML), []
-    say(dialogue(tokenizer, warn=warnings.append), tokenizer, [user("x")], ["a"], TOOLS)
+    say(new_history(tokenizer, warn=warnings.append), tokenizer, [user("x")], ["a"], TOOLS)
     assert "leaves out tools" in warnings[0]
 
 
 def test_a_prompt_must_leave_room_for_one_token(tmp_path):
-    tokenizer, question = byte_tokenizer(tmp_path, CHATML), make_request([user("x")], None)
-    length = len(dialogue(tokenizer).open_turn(question).prompt_tokens)
-    dialogue(tokenizer, length + 1).open_turn(question)
+    tokenizer, request = byte_tokenizer(tmp_path, CHATML), make_request([user("x")], None)
+    length = len(new_history(tokenizer).open_turn(request).prompt_tokens)
+    new_history(tokenizer, length + 1).open_turn(request)
     with pytest.raises(LimitReached, match=f"{length} tokens.*max_context_tokens={length}"):
-        dialogue(tokenizer, length).open_turn(question)
+        new_history(tokenizer, length).open_turn(request)
 
 
 def test_a_model_needs_a_template_and_a_template_that_fails_is_an_input_error(tmp_path):
     with pytest.raises(InputError, match="no chat template"):
-        dialogue(byte_tokenizer(tmp_path, None))
+        new_history(byte_tokenizer(tmp_path, None))
     with pytest.raises(InputError, match="ZeroDivisionError"):
-        dialogue(byte_tokenizer(tmp_path, "{{ 1 // 0 }}")).open_turn(make_request([user("")], None))
+        new_history(byte_tokenizer(tmp_path, "{{ 1 // 0 }}")).open_turn(
+            make_request([user("")], None)
+        )
 
 
 def test_openais_forms_of_a_message_become_those_that_templates_expect():

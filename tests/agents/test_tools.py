@@ -45,19 +45,19 @@ def play(tmp_path):
 
     def play(*replies, tools=(add, weather, fail, hang), timeout_seconds=30):
         tokenizer = byte_tokenizer(tmp_path, HERMES)
-        dialogue, turns = TokenHistory(ChatFormat(tokenizer, {}, 9999, pytest.fail)), []
+        history, turns = TokenHistory(ChatFormat(tokenizer, {}, 9999, pytest.fail)), []
 
-        def ask(question):
+        def submit(request):
             if len(turns) == len(replies):
-                return question.answer(jaxrl.LimitReached("no more"))
-            opened, text = dialogue.open_turn(question), replies[len(turns)]
+                return request.answer(jaxrl.LimitReached("no more"))
+            opened, text = history.open_turn(request), replies[len(turns)]
             (tokens,) = tokenizer.encode([f"{text}</s>"])
             turns.append(Turn(opened.prompt_tokens, tokens, "stop", opened.observation, text))
-            question.answer(dialogue.close_turn(question, turns[-1], len(turns)))
+            request.answer(history.close_turn(request, turns[-1], len(turns)))
 
         async def agent():
             asyncio.get_running_loop().set_default_executor(Threads())
-            episode = jaxrl.Episode({}, 0, ask, None)
+            episode = jaxrl.Episode({}, 0, submit, None)
             return await jaxrl.run_tools(episode, messages, tools, timeout_seconds=timeout_seconds)
 
         messages = [user("Go.")]

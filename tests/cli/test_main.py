@@ -7,11 +7,11 @@ import pytest
 
 from jaxrl.cli import main
 from jaxrl.metrics.progress import printable
-from jaxrl.run.setup import Setup
+from jaxrl.models.model import Model
 from tests import helpers
 from tests.helpers import ROOT, finish, flags, start
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def cli(capsys):
 
 def test_flags_win_over_bindings_and_bindings_over_files(cli, monkeypatch):
     seen = []
-    monkeypatch.setattr("jaxrl.run.loop.train", lambda config, _: seen.append(config))
+    monkeypatch.setattr("jaxrl.run.lifecycle.train", lambda config, *_: seen.append(config))
     cli(
         *("train", "--workdir", "w", "--config.run.seed", "3", "--config.log.samples"),
         f"--gin_file={ROOT}/configs/quickstart.gin",
@@ -57,7 +57,7 @@ def test_flags_win_over_bindings_and_bindings_over_files(cli, monkeypatch):
     ],
 )
 def test_a_mistake_exits_2_before_any_weights_load(cli, tmp_path, monkeypatch, flag, message):
-    monkeypatch.delattr(Setup, "starting_weights")
+    monkeypatch.delattr(Model, "load_params")
     error = cli("train", f"--workdir={tmp_path}/run", *flags(), flag, status=2).err
     assert message in error
     assert "Traceback" not in error

@@ -22,6 +22,11 @@ def test_a_python_file_may_leave_out_anything(tmp_path):
     assert (config.run.seed, config.run.max_steps) == (7, 3)
 
 
+def test_a_file_may_give_a_map_as_a_value(tmp_path):
+    text = "def get_config():\n    return {'data': {'eval': {'easy': 'a.jsonl'}}}"
+    assert load(tmp_path, "c.py", text).data.eval == {"easy": ("a.jsonl",)}
+
+
 def test_gin_has_includes_macros_and_blocks(tmp_path):
     (tmp_path / "base.gin").write_text("import jaxrl\nN = 2\njaxrl.run.seed = %N\n")
     text = "include 'base.gin'\nN = 5\njaxrl.rollout:\n  top_k = %N\n  top_p = 0.5\n"

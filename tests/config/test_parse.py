@@ -1,9 +1,14 @@
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
 import pytest
+from ml_collections import ConfigDict
 
 import jaxrl
-from jaxrl.config.parse import from_text, parse
-from jaxrl.config.presets import resolve
+from jaxrl.config.parse import flatten, from_text, parse
 from jaxrl.config.reference import render
+from jaxrl.config.resolve import resolve
 from tests.helpers import ROOT
 
 
@@ -16,6 +21,18 @@ from tests.helpers import ROOT
         ({"run": 1}, "run is a section"),
         ({"run.max_steps": 2.5}, "run.max_steps must be an integer"),
         ({"run.max_steps": True}, "run.max_steps must be an integer"),
+        ({"run.max_steps": "3"}, "run.max_steps must be an integer"),
+        ({"run.max_steps": Decimal(3)}, "run.max_steps must be an integer"),
+        ({"run.seed": None}, "run.seed must be an integer"),
+        ({"optimizer.epsilon": 10**400}, "must be a number"),
+        ({"data.shuffle": 1}, "true or false"),
+        ({"data.shuffle": np.True_}, "true or false"),
+        ({"model.path": b"model"}, "must be text"),
+        ({"model.lora_targets": {"q_proj"}}, "text or a list"),
+        ({"model.template_arguments": {"a": float("inf")}}, "a map of plain values"),
+        ({"rollout.agent": "agent.py"}, "'file.py:function' or None"),
+        ({"log.profile_steps": None}, "a list of whole numbers"),
+        ({"log.profile_steps": [1, 0]}, "at least 1"),
         ({"run.max_steps": 0}, "at least 1"),
         ({"rollout.top_p": 0}, "above 0"),
         ({"rollout.temperature": float("nan")}, "must be a number"),
@@ -23,7 +40,7 @@ from tests.helpers import ROOT
         ({"model.dtype": "float16"}, "'bfloat16' or 'float32'"),
         ({"reward.weights": [1, 2]}, "2 entries"),
         ({"reward.functions": []}, "is empty"),
-        ({"reward.functions": [len]}, "text or a list"),
+        ({"reward.functions": [5]}, "text or a list"),
         ({"mesh.data": -1, "mesh.fsdp": -1}, "one may be -1"),
         ({"data.prompt_template": "Solve {question}"}, "must hold {prompt}"),
         ({"data.train": {"a": "x"}}, "data.train must be text"),
@@ -58,6 +75,26 @@ def test_the_schema_types_an_override(name, text, value):
     section, key = name.split(".")
     result = getattr(getattr(parse({}, {name: from_text(name, text)}), section), key)
     assert (result, type(result)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "held"),
+    [
+        ("run.seed", np.int64(3), 3),
+        ("run.seed", 3.0, 3),
+        ("rollout.top_p", np.float32(0.5), 0.5),
+        ("rollout.top_p", 1, 1.0),
+        ("model.path", Path("a"), "a"),
+        ("data.train", Path("a"), ("a",)),
+        ("data.train", None, ()),
+        ("data.eval", ConfigDict({"x": ["a"]}), {"x": ("a",)}),
+        ("reward.weights", None, None),
+        ("log.profile_steps", 2.0, (2,)),
+        ("model.template_arguments", {1: ConfigDict({"a": (1, 2)})}, {"1": {"a": [1, 2]}}),
+    ],
+)
+def test_a_value_is_held_in_one_form(name, given, held):
+    assert repr(flatten(parse({}, {name: given}))[name]) == repr(held)
 
 
 def test_a_preset_fills_only_what_was_left_unset():

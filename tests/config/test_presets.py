@@ -3,8 +3,10 @@ from typing import get_args
 import pytest
 
 import jaxrl
+from jaxrl.config.consistency import check_training, unused_settings
 from jaxrl.config.parse import flatten, parse
-from jaxrl.config.presets import PRESETS, check_training, resolve, unused_settings
+from jaxrl.config.presets import PRESETS
+from jaxrl.config.resolve import resolve
 from jaxrl.config.schema import Preset
 from jaxrl.errors import InputError
 
@@ -14,7 +16,8 @@ def test_a_preset_sets_valid_values_where_the_default_config_has_none(name):
     defaults = flatten(jaxrl.default_config())
     assert {defaults[setting] for setting in PRESETS[name]} == {None}
     config = resolve(parse({}, {"algorithm.name": name}))
-    assert parse(config) == resolve(config) == config
+    assert resolve(config) == config
+    assert flatten(parse(config)) == flatten(config)
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,14 @@ def test_few_rows_are_tokenized_and_the_others_are_covered_with_a_margin():
     assert (lengths.max(), np.quantile(lengths, 0.99)) == (128, 100)
 
 
+def test_a_row_that_is_longer_than_every_estimate_is_drawn(load, make_tokenizer):
+    tokenizer = make_tokenizer("{{ messages[0].content | replace('x y', 'z' * 100) }}")
+    rows = [{"prompt": "a b c", "answer": "0"}] * 100
+    rows[37] = {"prompt": "x y", "answer": "0"}
+    prompts = load(rows, tokenizer=tokenizer)
+    assert len(prompts[37].tokens) == 100 > prompts.lengths.max()
+
+
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [

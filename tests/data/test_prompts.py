@@ -4,7 +4,9 @@ import json
 import numpy as np
 import pytest
 
-from jaxrl.data.stream import PromptStream
+from jaxrl.config.parse import parse
+from jaxrl.data.prompt_source import PromptSource
+from jaxrl.data.tasks import TaskSet
 from jaxrl.errors import InputError, RunError
 
 GOOD = b'{"prompt": "1=", "answer": 4}\n'
@@ -132,7 +134,7 @@ def test_the_limit_counts_the_template_and_nothing_is_cut(load, tokenizer):
 
 def test_rows_keep_their_place_when_others_are_dropped(load):
     prompts = load(questions("long", "a", "long", "b"), limit=5, long_prompts="drop")
-    draws = PromptStream(prompts, seed=0, shuffle=False, epochs=None).take(3)
+    draws = PromptSource(prompts, seed=0, shuffle=False, epochs=None).take(3)
     assert [(d.row_index, d.prompt.content, d.epoch) for d in draws] == [
         *((1, "a", 0), (3, "b", 0), (1, "a", 1))
     ]
@@ -167,11 +169,21 @@ def test_rows_from_python_are_checked_and_left_as_they_are(load):
         load([row | {"tags": {"x"}}])
 
 
-def test_a_prompt_never_outgrows_the_shapes_of_the_run(load):
-    prompts = load(rows := questions("a", "b"))
+def test_a_drawn_prompt_may_outgrow_its_length_but_not_the_limit(load):
+    prompts = load(rows := questions("a", "b"), limit=6)
     rows[1]["prompt"] = "bb"
-    with pytest.raises(RunError, match=r"\[1\]: the prompt has 6 tokens"):
+    assert len(prompts[1].tokens) == 6 > prompts.lengths.max()
+    rows[1]["prompt"] = "bbb"
+    with pytest.raises(RunError, match=r"\[1\]: the prompt has 7 tokens and may have 1 to 6"):
         prompts[1]
+
+
+def test_an_agents_rows_have_no_tokens_and_none_is_too_long(tokenizer):
+    rows = [*questions("a long question"), {"task": 3}]
+    config = parse({"data": {"train": rows}}).data
+    tasks = TaskSet(config.train, config, tokenizer, 1, needs_answers=False)
+    assert [(task.row, task.tokens) for task in tasks] == [(row, []) for row in rows]
+    assert (tasks.lengths.tolist(), tasks.dropped) == ([0, 0], 0)
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,6 @@ def test_a_lone_process_never_starts_the_distributed_runtime(monkeypatch):
     assert not cluster.join(None, 1, None, 20)
 
 
-def test_an_open_mpi_that_names_no_launcher_is_asked_for_an_address(tmp_path):
-    process = helpers.start("train", f"--workdir={tmp_path}", env=OMPI)
+def test_an_open_mpi_that_names_no_launcher_is_asked_for_an_address(fork, tmp_path):
+    process = fork("train", f"--workdir={tmp_path}", env=OMPI)
     assert "give --coordinator_address" in helpers.finish(process, 2)[1]

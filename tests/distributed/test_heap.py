@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
 PROGRAM = """
 from benchmarks.memory import read_field
@@ -31,9 +31,9 @@ def test_memory_freed_between_live_blocks_goes_back_to_the_system():
 
 def test_a_large_model_on_a_cpu_releases_it_before_each_phase(train, monkeypatch):
     calls = []
-    monkeypatch.setattr("jaxrl.run.run.release_freed_memory", lambda: calls.append(1))
+    monkeypatch.setattr("jaxrl.models.model.release_freed_memory", lambda: calls.append(1))
     train("small")
     assert not calls
-    monkeypatch.setattr("jaxrl.run.layout._LARGE", 1)
+    monkeypatch.setattr("jaxrl.models.model._LARGE_PARAMETERS", 1)
     train("large", run__max_steps=2)
     assert len(calls) == 4

@@ -9,7 +9,7 @@ from tests import helpers
     [({}, (1, 8, 1)), ({"mesh__tensor": 2}, (1, 4, 2)), ({"mesh__data": -1}, (8, 1, 1))],
 )
 def test_one_axis_takes_the_rest(settings, shape):
-    assert helpers.setup(devices=8, **settings).mesh.devices.shape == shape
+    assert helpers.model(helpers.config(**settings), devices=8).mesh.devices.shape == shape
 
 
 @pytest.mark.parametrize(
@@ -24,4 +24,4 @@ def test_one_axis_takes_the_rest(settings, shape):
 )
 def test_a_mesh_that_does_not_fit_is_refused_by_name(settings, message):
     with pytest.raises(InputError, match=message):
-        helpers.setup(devices=8, **settings)
+        helpers.model(helpers.config(**settings), devices=8)

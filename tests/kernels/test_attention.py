@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxrl.kernels.attention import AttentionOptions, PrefixMask, tree_attention
+from jaxrl.kernels.attention import AttentionOptions, PrefixMask
 from jaxrl.kernels.backends import choose_kernels, flash_attention
 from jaxrl.kernels.cpu.tiled import tiled_attention
 from jaxrl.kernels.tpu.splash import splash_attention
+from jaxrl.kernels.xla.attention import packed_attention
 
 KERNELS = {
-    "xla": tree_attention,
+    "xla": packed_attention,
     "tiles": tiled_attention,
     "splash": functools.partial(splash_attention, block=128),
     "by sequence": functools.partial(flash_attention, implementation="xla"),
@@ -29,36 +30,50 @@ def _interpret_tpu_kernels():
 
 
 def packed(rows, width):
-    """The tree of rows of (prompt length, response lengths), and each sample's places in it."""
-    tree, samples = PrefixMask(*np.zeros((2, len(rows), width), np.int32)), []
+    """The mask of rows of (prompt length, response lengths), and each sample's places in it."""
+    mask, samples = PrefixMask(*np.zeros((2, len(rows), width), np.int32)), []
     for row, groups in enumerate(rows):
         end = 0
         for prompt, responses in groups:
             root, shared = 2 * end + 1, range(end, end + prompt)
-            tree.segment[row, shared], end = root, shared.stop
+            mask.segment[row, shared], end = root, shared.stop
             for length in responses:
                 own = range(end, end + length)
-                tree.segment[row, own], end = 2 * end + 2, own.stop
+                mask.segment[row, own], end = 2 * end + 2, own.stop
                 samples.append((row, np.array([*shared, *own])))
-            tree.parent[row, shared.start : end] = root
-    return tree, samples
+            mask.parent[row, shared.start : end] = root
+    return mask, samples
 
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
-def causal(q, k, v, sight):
-    k, v = (x.repeat(2, axis=1) for x in (k, v))
-    scores = jnp.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
-    if sight.soft_cap:
-        scores = sight.soft_cap * jnp.tanh(scores / sight.soft_cap)
-    seen = np.tri(len(q)) - np.tri(len(q), k=-(sight.window or len(q)))
-    return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores, where=seen > 0), v)
+def causal(q, k, v, d_output, options):
+    """One sample's output and the gradients of q, k and v, by dense formulas in NumPy."""
+    tokens, _, dim = q.shape
+    q, k, v, d_output = (x.swapaxes(0, 1).astype(np.float64) for x in (q, k, v, d_output))
+    k = k.repeat(2, axis=0)
+    v = v.repeat(2, axis=0)
+    scores = q @ k.mT / dim**0.5
+    slope = 1 / dim**0.5
+    if options.soft_cap:
+        squeezed = np.tanh(scores / options.soft_cap)
+        scores = options.soft_cap * squeezed
+        slope = slope * (1 - squeezed**2)
+    visible = np.tri(tokens) - np.tri(tokens, k=-(options.window or tokens))
+    weights = visible * np.exp(scores)
+    weights /= weights.sum(-1, keepdims=True)
+
+    d_weights = d_output @ v.mT
+    d_scores = slope * weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+    dk = (d_scores.mT @ q).reshape(-1, 2, tokens, dim).sum(1)
+    dv = (weights.mT @ d_output).reshape(-1, 2, tokens, dim).sum(1)
+    return [x.swapaxes(0, 1) for x in (weights @ v, d_scores @ k, dk, dv)]
 
 
 @pytest.mark.parametrize(
-    ("kernel", "width", "dim", "sight"),
+    ("kernel", "width", "dim", "options"),
     [
         ("xla", 500, 8, AttentionOptions()),
         ("xla", 1280, 8, AttentionOptions(70, 1.5)),
@@ -70,31 +85,38 @@ def causal(q, k, v, sight):
         pytest.param("splash", 500, 128, AttentionOptions(70, 1.5), marks=pytest.mark.slow),
     ],
 )
-def test_outputs_and_gradients_equal_one_causal_row_per_sample(kernel, width, dim, sight):
+def test_outputs_and_gradients_equal_one_causal_row_per_sample(kernel, width, dim, options):
     rows = [
         [(5, [3, 270]), (0, [4]), (7, [1, 2])],
         [(128, [0]), (140, [width - 388, 60, 60])],
         [(1, [1] * 5)],
         [],
     ]
-    tree, samples = packed(rows, width)
+    mask, samples = packed(rows, width)
     q, k, v, probe = (normal(i, 4, width, heads, dim) for i, heads in enumerate((4, 2, 2, 4)))
 
-    def shared(q, k, v):
-        output = KERNELS[kernel](q, k, v, tree, sight)
-        return [output[at] for at in samples]
+    # The loss is the sum over samples of `probe * output`, so a prompt counts once for each.
+    cotangent = np.zeros_like(probe)
+    for at in samples:
+        cotangent[at] += probe[at]
 
-    def plain(q, k, v):
-        return [causal(q[at], k[at], v[at], sight) for at in samples]
-
-    def with_gradients(function):
-        outputs, pull_back = jax.vjp(function, q, k, v)
-        return outputs, pull_back([probe[at] for at in samples])
+    @jax.jit
+    def with_gradients(q, k, v, mask, cotangent):
+        output, pull_back = jax.vjp(lambda *qkv: KERNELS[kernel](*qkv, mask, options), q, k, v)
+        return output, pull_back(cotangent)
 
     # The stricter interpreter cannot run a mapped splash call, which the window takes.
-    with pltpu.force_tpu_interpret_mode(True) if sight.window else contextlib.nullcontext():
-        results = [jax.jit(with_gradients, static_argnums=0)(f) for f in (shared, plain)]
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), *results)
+    with pltpu.force_tpu_interpret_mode(True) if options.window else contextlib.nullcontext():
+        output, gradients = jax.device_get(with_gradients(q, k, v, mask, cotangent))
+
+    expected_gradients = [np.zeros(x.shape) for x in (q, k, v)]
+    for at in samples:
+        expected, *sample_gradients = causal(q[at], k[at], v[at], probe[at], options)
+        np.testing.assert_allclose(output[at], expected, atol=1e-4)
+        for total, gradient in zip(expected_gradients, sample_gradients, strict=True):
+            total[at] += gradient
+    for gradient, expected in zip(gradients, expected_gradients, strict=True):
+        np.testing.assert_allclose(gradient, expected, atol=1e-4, equal_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -117,8 +139,8 @@ def test_outputs_and_gradients_equal_one_causal_row_per_sample(kernel, width, di
 def test_kernels_follow_the_device_and_their_limits(platform, capability, dtype, dim, names):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
     kernels = choose_kernels(device, dtype, dim, has_soft_cap=False)
-    assert (kernels.rows_name, kernels.paged.name) == names
-    assert choose_kernels(device, dtype, dim, has_soft_cap=True).rows_name != "cuDNN"
+    assert (kernels.packed_name, kernels.paged.name) == names
+    assert choose_kernels(device, dtype, dim, has_soft_cap=True).packed_name != "cuDNN"
 
 
 def test_the_gpu_path_lowers_to_cudnn_forward_and_backward(monkeypatch):
@@ -127,9 +149,9 @@ def test_the_gpu_path_lowers_to_cudnn_forward_and_backward(monkeypatch):
         "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91100
     )
     device = SimpleNamespace(platform="gpu", compute_capability="9.0")
-    rows = choose_kernels(device, "bfloat16", 128, has_soft_cap=False).rows
+    attend = choose_kernels(device, "bfloat16", 128, has_soft_cap=False).packed_attention
     per_device = jax.shard_map(
-        lambda *inputs: rows(*inputs, AttentionOptions(100)),
+        lambda *inputs: attend(*inputs, AttentionOptions(100)),
         mesh=jax.sharding.Mesh(jax.devices()[:2], ("batch",)),
         in_specs=jax.P("batch"),
         out_specs=jax.P("batch"),

@@ -8,7 +8,7 @@ import pytest
 
 from jaxrl.kernels.backends import Kernels, PagedKernel, choose_kernels
 from jaxrl.kernels.checks import Heads, find_faults
-from jaxrl.kernels.paged import looped_attention
+from jaxrl.kernels.xla.paged import looped_attention
 from tests import helpers
 
 HEADS = Heads(query_group=2, dim=8, dtype="float32", has_window=True, soft_cap=None)
@@ -38,7 +38,9 @@ def with_paged(**changes):
         (with_paged(extend=gives_nan), "sampling", "differs from the reference by nan"),
         (with_paged(extend=does_not_compile), "sampling", "RuntimeError: too much shared memory"),
         (
-            Kernels("no dk", lambda q, k, *x: RIGHT.rows(q, jax.lax.stop_gradient(k), *x)),
+            Kernels(
+                "no dk", lambda q, k, *x: RIGHT.packed_attention(q, jax.lax.stop_gradient(k), *x)
+            ),
             "training",
             "differs from the reference",
         ),
@@ -56,8 +58,10 @@ def test_right_kernels_pass():
 
 def test_a_run_warns_and_goes_on_with_the_reference(train, monkeypatch, capsys):
     expected = train("right")
-    monkeypatch.setattr("jaxrl.run.setup.platform", lambda _: "gpu")
-    monkeypatch.setattr("jaxrl.run.layout.choose_kernels", lambda *_: with_paged(decode=gives_nan))
+    monkeypatch.setattr("jaxrl.models.model.platform", lambda _: "gpu")
+    monkeypatch.setattr(
+        "jaxrl.models.model.choose_kernels", lambda *_: with_paged(decode=gives_nan)
+    )
     run = train("replaced")
     assert "warning: the blocks kernel for sampling differs" in capsys.readouterr().err
     assert "XLA for sampling" in (run.path / "config.json").read_text()
@@ -65,11 +69,11 @@ def test_a_run_warns_and_goes_on_with_the_reference(train, monkeypatch, capsys):
 
 
 def test_a_fault_on_another_host_replaces_the_kernel_here(monkeypatch):
-    setup = helpers.setup()
-    monkeypatch.setattr("jaxrl.run.setup.platform", lambda _: "tpu")
-    monkeypatch.setattr("jaxrl.run.setup.find_faults", lambda *_: {})
-    monkeypatch.setattr("jaxrl.run.setup.exchange", lambda own: [own, {"sampling": "fails"}])
+    model = helpers.model(helpers.config())
+    monkeypatch.setattr("jaxrl.models.model.platform", lambda _: "tpu")
+    monkeypatch.setattr("jaxrl.models.model.find_faults", lambda *_: {})
+    monkeypatch.setattr(model.hosts, "all_gather", lambda own: [own, {"sampling": "fails"}])
     warnings = []
-    setup.check_kernels(warnings.append)
-    assert (setup.kernels.rows_name, setup.kernels.paged) == ("tiles", PagedKernel())
+    model.check_kernels(warnings.append)
+    assert (model.kernels.packed_name, model.kernels.paged) == ("tiles", PagedKernel())
     assert len(warnings) == 1

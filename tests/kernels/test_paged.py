@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxrl.kernels.cpu.paged import cpu_attention
 from jaxrl.kernels.gpu.paged import hopper_attention
-from jaxrl.kernels.paged import Runs, cpu_attention, looped_attention, reference_attention
+from jaxrl.kernels.paged import Runs
 from jaxrl.kernels.tpu.paged import tpu_attention
+from jaxrl.kernels.xla.paged import looped_attention, reference_attention
 
 CASES = [(64, 3, None, None), (128, 12, 50, None), (256, 2, 90, 3.0), (128, 64, None, 3.0)]
 LENGTHS = [0, 150, 1, 0, 64, 600, 17, 0]

@@ -34,6 +34,7 @@ def prepare():
         jaxrl = f'{shlex.quote(sys.executable)} -m jaxrl "$@" {more_flags}'
         world.install("jaxrl", f"#!/bin/sh\nexec {jaxrl}")
         world.export(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", **helpers.cache_variables())
+        world.export(PYTHONPATH=str(helpers.ROOT))  # this checkout, whichever is installed
         (world.task / "task.py").write_text(REWARD)
         write_rows(world.task / "rows.jsonl", 5)
         settings = flags(

@@ -36,10 +36,22 @@ AWKWARD = [
 ]
 
 
-def _hear_signals():
-    """Tests that run in the background or under nohup inherit these as ignored."""
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
+@contextlib.contextmanager
+def _children_hear_signals():
+    """Tests that run in the background or under nohup ignore these, and so would their children.
+
+    A child inherits an ignored signal, but not a handler. A `preexec_fn` could reset them too, but
+    it would make every start copy this process's memory maps, which JAX has made large.
+    """
+    numbers = (signal.SIGINT, signal.SIGHUP)
+    ignored = [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)
+    try:
+        yield
+    finally:
+        for number in ignored:
+            signal.signal(number, signal.SIG_IGN)
 
 
 class World:
@@ -79,6 +91,7 @@ class World:
         for number in range(times):
             (self.path / f"{name}.{number}").touch()
 
+    @_children_hear_signals()
     def start(self, script, *arguments, env=None, shell=("bash",)):
         process = subprocess.Popen(
             [*shell, ROOT / "launch" / script, *arguments],
@@ -89,7 +102,6 @@ class World:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            preexec_fn=_hear_signals,
         )
         self.processes.append(process)
         return process

@@ -1,4 +1,3 @@
-import contextlib
 import math
 import re
 import subprocess
@@ -7,12 +6,13 @@ import sys
 import numpy as np
 import pytest
 
+from jaxrl.checkpoint.format_v1 import FORMAT_VERSION
 from jaxrl.cli import main
+from jaxrl.distributed.hosts import HostGroup
 from jaxrl.report import excerpts
 from jaxrl.report.charts import Axis, charts, curves
 from jaxrl.report.folder import NEWEST_FORMAT, Folder
 from jaxrl.report.overview import Overview
-from jaxrl.run.state import FORMAT_VERSION
 from jaxrl.run.workdir import Workdir
 from tests.metrics import made_up
 from tests.metrics.made_up import lines, report, sample, turn
@@ -35,13 +35,13 @@ def test_the_report_reads_the_format_that_runs_write():
     assert NEWEST_FORMAT == FORMAT_VERSION
 
 
-def test_a_run_is_read_while_it_holds_its_claim_and_writes(tmp_path):
+def test_a_run_is_read_while_it_holds_its_lease_and_writes(tmp_path):
     run = made_up.stored_run(tmp_path / "run")
     (run / "summary.json").unlink()
     for name in ("metrics.jsonl", "eval.jsonl", "samples/000003.jsonl"):
         (run / name).write_bytes((run / name).read_bytes()[:-20])
-    with contextlib.closing(Workdir(run)) as workdir:
-        workdir.inspect()
+    with Workdir(run, HostGroup()) as workdir:
+        workdir.read_summary()
         page = report(run)
     assert "not finished: at step 2" in words(page)
     assert page.read_text().count("<article") == 3 * 16 - 1

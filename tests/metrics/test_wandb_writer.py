@@ -36,24 +36,19 @@ def test_a_missing_library_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("WANDB_API_KEY", "made-up"),
-        ("WANDB_MODE", "offline"),
-        (".netrc", "machine api.wandb.ai login user password made-up"),
-        ("wandb/settings", "[default]\nmode = offline"),
-    ],
+    ("mode", "has_login", "starts"),
+    [("online", False, False), ("online", True, True), ("offline", False, True)],
 )
-def test_a_login_or_offline_mode_is_needed(wandb, tmp_path, monkeypatch, name, value):
-    (tmp_path / ".netrc").write_text("machine elsewhere.invalid login user password made-up")
-    with pytest.raises(InputError, match="wandb login"):
-        check_wandb()
-    if name.isupper():
-        monkeypatch.setenv(name, value)
-    else:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(value)
-    check_wandb()
+def test_a_missing_login_is_one_warning_and_no_prompt(wandb, tmp_path, mode, has_login, starts):
+    said = []
+    wandb.setup.return_value.settings.mode = mode
+    wandb.login.return_value = has_login
+    writer = WandbWriter("project", "id", "name", {}, tmp_path, said.append)
+    writer.write(1, {})
+    writer.close()
+    assert wandb.init.called == starts
+    assert ["wandb login" in text for text in said] == ([] if starts else [True])
+    assert all(call.kwargs["prompt"] is False for call in wandb.login.call_args_list)
 
 
 def test_a_resume_continues_the_run_and_no_row_uses_the_step_of_wandb(wandb, tmp_path):

@@ -4,10 +4,10 @@ import shutil
 import numpy as np
 import pytest
 
+import jaxrl
 from jaxrl.cli import main
-from jaxrl.distributed.mesh import batch_shards
-from jaxrl.learning.packing import micro_batches, pack
 from jaxrl.models.spec import read_spec
+from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sequence import Request
 from jaxrl.storage.paths import locate
 from tests import helpers
@@ -64,29 +64,23 @@ def logprobs(model, prompt, tokens):
     return logits.log_softmax(-1)[range(len(tokens)), tokens].numpy()
 
 
-def largest_errors(theirs, texts, **settings):
+def largest_errors(theirs, texts, devices=1, **settings):
     """Of the sampler's and of the trainer's log-probabilities."""
-    setup = helpers.setup(**settings)
-    prompts = setup.tokenizer.encode([setup.tokenizer.render(text) for text in texts])
-    lengths, weights = np.array([len(p) for p in prompts]), setup.starting_weights()
+    config = helpers.config(**settings)
+    model = helpers.model(config, devices)
+    trainer = jaxrl.Trainer(model, frozen=True)
+    prompts = [model.encode(text) for text in texts]
+    sampler = helpers.sampler(config, model, prompts, 3)
+    samples = helpers.sample(config, sampler, trainer.params, prompts, 3)
+    assert max(len(sample.tokens) for sample in samples) > 5
 
-    sampler_errors, responses = [], [[] for _ in prompts]
-    for sample in helpers.sample(setup, prompts, 3, weights):
-        tokens, number = sample.tokens.tolist(), sample.sample_index // 3
-        expected = logprobs(theirs, prompts[number], tokens)
-        sampler_errors.append(np.abs(sample.logprobs - expected).max())
-        responses[number].append(helpers.response(tokens=tokens, advantage=1.0))
-        responses[number][-1].logprobs[:] = expected
-    assert max(len(r.tokens) for group in responses for r in group) > 5
-
-    gradients, groups = setup.gradients(lengths), list(map(helpers.group, responses, prompts))
-    width = gradients.sizes.row_tokens
-    rows = pack(groups, gradients.algorithm, width)
-    trainer_errors = [
-        np.abs(gradients.logprobs(weights, batch) - batch.sampled_logprobs).max()
-        for batch in micro_batches(rows, batch_shards(setup.mesh), 1, width)
+    sequences = [
+        jaxrl.TrainSequence(prompts[x.sample_index // 3], x.tokens.tolist()) for x in samples
     ]
-    return max(sampler_errors), max(trainer_errors)
+    expected = np.concatenate([logprobs(theirs, x.prompt_tokens, x.tokens) for x in sequences])
+    sampled = np.concatenate([sample.fields["sampled_logprobs"] for sample in samples])
+    trained = np.concatenate(trainer.forward(sequences))
+    return np.abs(sampled - expected).max(), np.abs(trained - expected).max()
 
 
 def slow_but(*quick):
@@ -107,18 +101,20 @@ def test_a_family_gives_them_on_a_tensor_parallel_mesh(tmp_path, name):
 
 @pytest.mark.parametrize("name", slow_but("gemma2"))
 def test_a_rebuilt_cache_gives_them_too(tmp_path, name):
-    setup = helpers.setup(rollout__max_new_tokens=40, **save_tiny(name, tmp_path))
+    config = helpers.config(rollout__max_new_tokens=40, **save_tiny(name, tmp_path))
+    model = helpers.model(config)
     prompt, so_far = [1, *range(3, 13)], {0: np.arange(2) + 3, 1: np.arange(35) % 10 + 3}
-    sampler, theirs = setup.sampler(setup.demand(1, 2, len(prompt))), load(tmp_path)
-    sampler.set_params(setup.starting_weights(), 0)
+    sampler, theirs = helpers.sampler(config, model, [prompt], 2), load(tmp_path)
+    sampler.set_params(model.starting_params())
     dispatches = sampler.generate(
-        Request(sample_index=i, prompt=prompt, params=setup.rollout_params, reply=reply.tolist())
+        Request(sample_index=i, prompt=prompt, params=rollout_params(config), reply=reply.tolist())
         for i, reply in so_far.items()
     )
-    first, second = (gain.as_response() for finished in dispatches for gain in finished)
-    for gain in (first, second):
-        read = prompt + so_far[gain.sample_index].tolist()
-        assert np.abs(gain.logprobs - logprobs(theirs, read, gain.tokens.tolist())).max() < 1e-4
+    first, second = (output for finished in dispatches for output in finished)
+    for output in (first, second):
+        read = prompt + so_far[output.sample_index].tolist()
+        expected = logprobs(theirs, read, output.tokens.tolist())
+        assert np.abs(output.fields["sampled_logprobs"] - expected).max() < 1e-4
 
 
 def train_and_export(train, output, *flags, **settings):
@@ -137,7 +133,7 @@ def largest_gap(model, samples):
 
 @pytest.mark.parametrize("name", slow_but("llama3"))
 def test_transformers_loads_the_updated_policy_from_an_export(train, tmp_path, monkeypatch, name):
-    monkeypatch.setattr("jaxrl.run.export.SHARD_BYTES", 20_000)
+    monkeypatch.setattr("jaxrl.models.hf.export.SHARD_BYTES", 20_000)
     samples = train_and_export(train, tmp_path / "out", **save_tiny(name, tmp_path / "start"))
     assert largest_gap(load(tmp_path / "out"), samples) < 1e-5
     assert largest_gap(load(tmp_path / "start"), samples) > 1e-2

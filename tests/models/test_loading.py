@@ -14,9 +14,13 @@ from tests import helpers
 NORM = "model.norm.weight"
 
 
+def open_model(devices=1, **settings):
+    return helpers.model(helpers.config(**settings), devices)
+
+
 @pytest.fixture(scope="module")
 def tensors():
-    weights = helpers.setup().starting_weights()
+    weights = open_model().starting_params()
     return {name: np.asarray(w).astype(ml_dtypes.bfloat16) for name, w in weights.items()}
 
 
@@ -32,17 +36,17 @@ def load(tmp_path):
             save_file(part, folder / (file if files > 1 else "model.safetensors"))
         if files > 1:
             (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-        setup = helpers.setup(model__path=folder, model__random_weights=False, **settings)
-        setup.model_identity()  # reads the weights' headers, as a run does before it loads any
-        return setup
+        model = open_model(model__path=folder, model__random_weights=False, **settings)
+        model.check_files()  # reads the weights' headers, as a run does before it loads any
+        return model
 
     return load
 
 
 def test_one_file_or_many_load_as_float32_shards(load, tensors):
     one, many = load(tensors), load(tensors, files=3, devices=8, mesh__tensor=2)
-    assert one.model_identity() == many.model_identity()
-    weights = many.starting_weights()
+    assert one.fingerprint == many.fingerprint
+    weights = many.starting_params()
     for name, tensor in tensors.items():
         assert weights[name].dtype == np.float32
         np.testing.assert_array_equal(weights[name], tensor.astype(np.float32))
@@ -89,21 +93,21 @@ def test_an_architecture_that_is_not_implemented_is_an_error(load, tensors, conf
 
 def test_a_folder_without_weights_is_not_silently_random():
     with pytest.raises(InputError, match=r"model\.random_weights"):
-        helpers.setup(model__random_weights=False).model_identity()
+        open_model(model__random_weights=False).check_files()
 
 
 def test_a_model_in_a_bucket_is_the_same_and_each_byte_is_read_once(load, tensors, storage):
     local = load(tensors, files=3)
-    for file in Path(local.config.model.path).iterdir():
+    for file in Path(local.settings.path).iterdir():
         storage.put(f"model/{file.name}", file.read_bytes())
-    remote = helpers.setup(8, model__path="gs://bucket/model/", model__random_weights=False)
-    assert remote.model_identity() == local.model_identity()
+    remote = open_model(8, model__path="gs://bucket/model/", model__random_weights=False)
+    assert remote.fingerprint == local.fingerprint
     storage.sent.clear()
-    for name, weight in remote.starting_weights().items():
+    for name, weight in remote.starting_params().items():
         np.testing.assert_array_equal(weight, tensors[name].astype(np.float32))
     assert sum(storage.sent.values()) == sum(tensor.nbytes for tensor in tensors.values())
 
     content, _ = storage.objects["model/model-0.safetensors"]
     storage.put("model/model-0.safetensors", content[:-2])
     with pytest.raises(InputError, match=r"Cannot read .*gs://bucket/model/model-0"):
-        remote.starting_weights()
+        remote.starting_params()

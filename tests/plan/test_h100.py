@@ -15,11 +15,10 @@ from jaxrl.config.schema import MeshConfig
 from jaxrl.distributed.chips import CHIPS
 from jaxrl.distributed.mesh import device_bytes, training_mesh
 from jaxrl.plan.collectives import find_collectives
-from jaxrl.plan.programs import RunPrograms
+from jaxrl.plan.programs import plan_phases
 from jaxrl.plan.topology import pod_devices
 from jaxrl.plan.traffic import conditionals, open_loops, step_bytes
 from jaxrl.plan.workload import Workload
-from jaxrl.run.layout import Layout
 from tests.helpers import ROOT, finish, flags, start
 
 GIB = 2**30
@@ -102,10 +101,10 @@ def test_the_command_plans_a_run_on_two_h100s():
 
 def test_the_shipped_config_attends_with_cudnn():
     workload = Workload(jaxrl.load_config(f"{ROOT}/configs/qwen3_8b_h100_8.py"))
-    architecture = dataclasses.replace(workload.spec, num_hidden_layers=2)
-    layout = Layout(workload.config, architecture, workload.vocabulary, pod_devices("h100-8", 1))
-    gradient = RunPrograms(layout, workload).phases["update"].programs["gradient"]
-    text = gradient.function.lower(*gradient.arguments).as_text()
+    workload.spec = dataclasses.replace(workload.spec, num_hidden_layers=2)
+    engine = workload.engine(pod_devices("h100-8", 1))
+    gradient = plan_phases(workload, engine)["update"].programs["gradient"]
+    text = gradient.program.lower().as_text()
     assert "__cudnn$fmhaSoftmaxBackward" in text
 
 

@@ -14,6 +14,7 @@ from jaxrl.plan.pod import PodPlan
 from jaxrl.plan.topology import pod_devices
 from jaxrl.plan.traffic import conditionals, open_loops
 from jaxrl.plan.workload import Workload
+from jaxrl.run.build import build_sampler, sampler_demand
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.usefixtures("gpu_compiler")
@@ -39,7 +40,7 @@ def shipped_8b(changes):
 
 
 def compile_decode(pod):
-    compiled = pod.programs.phases["sampling"].programs["decode"].compile()
+    compiled = pod.phases["sampling"].programs["decode"].compile()
     pod.compiled["sampling"]["decode"] = compiled
     return compiled
 
@@ -71,7 +72,7 @@ def test_decoding_never_waits_for_the_host_or_copies_the_pool(kernels):
     assert ("mosaic_gpu" in decode.text) == (kernels == "auto")
     assert open_loops(decode.text) == 0
     assert conditionals(decode.text) == 0
-    assert decode.temporary_bytes < pod.programs.phases["sampling"].held["kv_cache"] / 2
+    assert decode.temporary_bytes < pod.phases["sampling"].held["kv_cache"] / 2
 
 
 def test_a_decode_step_of_qwen3_moves_little_more_than_it_needs():
@@ -86,20 +87,21 @@ def test_a_decode_step_of_qwen3_moves_little_more_than_it_needs():
 @pytest.mark.parametrize(("groups", "tensor"), [(1, 1), (512, 2)])
 def test_the_tensor_axis_grows_only_if_the_work_needs_the_larger_pool(groups, tensor):
     pod = plan(shipped_8b({"rollout.prompts_per_step": groups}), gpus=8)
-    assert pod.programs.sampler.runner.mesh.shape["tensor"] == tensor
+    assert pod.engine.sampler.runner.mesh.shape["tensor"] == tensor
 
 
 def test_devices_without_room_for_the_longest_sequence_are_refused_by_name():
-    layout = plan(shipped_8b({}), gpus=1).layout
-    demand = layout.demand(1, 8, longest_prompt=512)
-    layout.sampler(demand, held_bytes=45 * 2**30)
+    config = shipped_8b({})
+    model = plan(config, gpus=1).engine.trainer.model
+    demand = sampler_demand(config, model, 1, 8, longest_prompt=512)
+    build_sampler(config, model, dataclasses.replace(demand, held_bytes=45 * 2**30))
     with pytest.raises(InputError, match=r"room for rollout\.cache_tokens_per_replica=\d+, which"):
-        layout.sampler(demand, held_bytes=51 * 2**30)
+        build_sampler(config, model, dataclasses.replace(demand, held_bytes=51 * 2**30))
 
 
 def test_a_frozen_base_that_the_sampler_reads_in_place_is_counted_once():
     pod = plan(shipped_8b({"model.lora_rank": 16}), gpus=1)
-    held = pod.programs.phases["sampling"].held
+    held = pod.phases["sampling"].held
     assert held["sampler_weights"] < 2**30
     assert 0.85 * 71 * 2**30 < sum(held.values()) < 0.95 * 71 * 2**30
 

@@ -9,7 +9,7 @@ from jaxrl.cli import main
 from jaxrl.config.parse import parse
 from jaxrl.errors import InputError
 from jaxrl.plan.collectives import find_collectives
-from jaxrl.plan.programs import RunPrograms
+from jaxrl.plan.programs import plan_phases
 from jaxrl.plan.topology import parse_topology
 from jaxrl.plan.workload import Workload
 from tests import helpers
@@ -160,7 +160,7 @@ def test_the_plan_compiles_the_very_programs_that_train_runs(train, tmp_path, op
         return {file.read_text() for file in (tmp_path / folder).glob("*compile.mlir")}
 
     workload = Workload(parse({}, helpers.settings(**options)))
-    phases = RunPrograms(helpers.setup(4, **options), workload).phases.values()
+    phases = plan_phases(workload, workload.engine(jax.devices()[:4])).values()
     listed = [program for phase in phases for program in phase.programs.values()]
     ran = programs("ran", lambda: train(devices=4, **options))
     planned = programs("planned", lambda: [program.compile() for program in listed])
@@ -168,7 +168,7 @@ def test_the_plan_compiles_the_very_programs_that_train_runs(train, tmp_path, op
     assert [text[:80] for text in planned - ran] == []
     others = {re.match(r"module @jit_(\w+)", text)[1] for text in ran - planned}
     # The rest make arrays that the plan counts, time this CPU's peak, or are Orbax's.
-    makers = {"_initial", "init_fn", "_leave_unwritten", "zero_sums", "_summed_loss"}
+    makers = {"_initial", "init_fn", "_leave_unwritten", "zero_gradients", "_summed_loss"}
     assert others <= makers | {"matmul", "slice"}
 
 

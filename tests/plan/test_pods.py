@@ -15,11 +15,10 @@ from jaxrl.distributed.mesh import sampling_mesh, training_mesh
 from jaxrl.errors import InputError
 from jaxrl.plan.collectives import find_collectives
 from jaxrl.plan.pod import PodPlan
-from jaxrl.plan.programs import RunPrograms
+from jaxrl.plan.programs import plan_phases
 from jaxrl.plan.text import render
 from jaxrl.plan.topology import pod_devices
 from jaxrl.plan.workload import Workload
-from jaxrl.run.layout import Layout
 from tests.helpers import ROOT, finish, start
 
 pytestmark = pytest.mark.pod
@@ -43,9 +42,9 @@ def config_file(name):
 
 def test_decoding_compiles_with_its_kernel_and_without_a_copy_of_the_cache():
     workload = Workload(jaxrl.load_config(config_file("1b_v5e_8")))
-    architecture = dataclasses.replace(workload.spec, num_hidden_layers=2)
-    layout = Layout(workload.config, architecture, workload.vocabulary, pod_devices("v5e-8", 1))
-    phase = RunPrograms(layout, workload).phases["sampling"]
+    workload.spec = dataclasses.replace(workload.spec, num_hidden_layers=2)
+    engine = workload.engine(pod_devices("v5e-8", 1))
+    phase = plan_phases(workload, engine)["sampling"]
     decode = phase.programs["decode"].compile()
     assert set(re.findall(PALLAS_CALL, decode.text, re.DOTALL)) == {"paged_attention"}
     assert decode.temporary_bytes < phase.held["kv_cache"] / 2
@@ -70,14 +69,16 @@ def test_a_shipped_config_compiles_with_its_kernels_and_fits(name):
     assert kernels["gradient"] == {"splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"}
     assert kernels["decode"] == {"paged_attention"}
 
-    slots, tensor = plan["sampler"]["slots"], pod.programs.sampler.runner.mesh.shape["tensor"]
+    slots, tensor = plan["sampler"]["slots"], pod.engine.sampler.runner.mesh.shape["tensor"]
     in_loop = [found for found in find_collectives(texts["decode"], 1) if found.in_loop]
     assert len(in_loop) >= 2 * a.num_hidden_layers * (tensor > 1)
     assert all(found.result_bytes <= 12 * slots for found in in_loop if found.kind == "all-gather")
     # In bfloat16, each micro-batch gathers the layers at least twice.
     collectives = plan["collectives"]
     moved = sum(kind["bytes"] for kind in collectives["per_update"].values())
-    assert moved > 4 * pod.layout.model.size * collectives["micro_batches_per_update"]
+    assert (
+        moved > 4 * pod.engine.trainer.model.network.size * collectives["micro_batches_per_update"]
+    )
 
     # Beside the head's own dimensions, the vocabulary only ever meets a chunk of positions.
     chunk = plan["micro_batch"]["head_chunk_tokens"]

@@ -9,9 +9,8 @@ import pytest
 
 import jaxrl
 from jaxrl.kernels.backends import choose_kernels
-from jaxrl.plan.programs import RunPrograms
+from jaxrl.plan.programs import plan_phases
 from jaxrl.plan.workload import Workload
-from jaxrl.run.layout import Layout
 from tests.helpers import ROOT
 
 
@@ -19,22 +18,17 @@ from tests.helpers import ROOT
 def test_a_shipped_config_lowers_with_its_kernels(monkeypatch, config):
     tpu = SimpleNamespace(platform="tpu")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("jaxrl.run.layout.choose_kernels", lambda _, *a: choose_kernels(tpu, *a))
-    for module in (
-        "parallel.mesh",
-        "run.layout",
-        "learning.sizes",
-        "sampler.sizes",
-        "sampler.runner",
-    ):
+    monkeypatch.setattr("jaxrl.models.model.choose_kernels", lambda _, *a: choose_kernels(tpu, *a))
+    for module in ("distributed.mesh", "trainer.sizes", "sampler.sizes", "sampler.runner"):
         monkeypatch.setattr(f"jaxrl.{module}.platform", lambda _: "tpu")
     workload = Workload(jaxrl.load_config(f"{ROOT}/configs/{config}.py"))
-    architecture = dataclasses.replace(workload.spec, num_hidden_layers=2)
-    layout = Layout(workload.config, architecture, workload.vocabulary, jax.devices())
+    workload.spec = dataclasses.replace(workload.spec, num_hidden_layers=2)
+    engine = workload.engine(jax.devices())
 
     kernels = {}
-    for phase in RunPrograms(layout, workload).phases.values():
-        for name, program in phase.programs.items():
+    for phase in plan_phases(workload, engine).values():
+        for name, planned in phase.programs.items():
+            program = planned.program
             lowered = program.function.trace(*program.arguments).lower(lowering_platforms=("tpu",))
             pattern = r'kernel_name = "(splash_mha_[a-z]+|paged_attention)'
             kernels[name] = set(re.findall(pattern, lowered.as_text()))

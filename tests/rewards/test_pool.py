@@ -60,8 +60,9 @@ def test_functions_of_one_name_get_different_metrics():
     assert metric_names(["exact", "a.py:f", "b:f"]) == ["exact", "f_1", "f_2"]
 
 
-def test_a_worker_imports_neither_jax_nor_sympy():
-    check = "import sys, jaxrl.rewards.pool; assert not {'jax', 'sympy'} & set(sys.modules)"
+def test_a_worker_imports_nothing_that_is_slow_to_import():
+    slow = {"jax", "sympy", "pydantic"}
+    check = f"import sys, jaxrl.rewards.pool; assert not {slow} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 

@@ -1,35 +1,52 @@
-"""Rounds without a model. A row gives its samples' `lengths` and `rewards`."""
+"""A rollout without a model. A row gives its samples' `lengths` and `rewards`."""
 
 import numpy as np
 
-from jaxrl.types import NOT_YET_SCORED, Group, Score, Trajectory, Work
+from jaxrl.types import NOT_YET_SCORED, Group, Score, Trajectory
 
 
-class MadeUpRounds:
-    def __init__(self, version, tokens):
-        self.version, self.tokens, self.work, self.calls = version, tokens, Work(), []
+class MadeUpRollout:
+    """It notes in `calls` the draws of each round."""
 
-    def __call__(self, groups):
+    def __init__(self, version):
+        self.version = version
+        self.calls = []
+
+    def advance(self, groups, tokens):
         self.calls.append([group.draw.index for group in groups])
-        return [self._advance(group) for group in groups]
+        return [self._advance(group, tokens) for group in groups]
 
-    def _advance(self, group):
-        row, responses = group.draw.prompt.row, []
+    def _advance(self, group, tokens):
+        row = group.draw.prompt.row
+        trajectories = []
         indices = group.draw.sample_indices(len(row["rewards"]))
         for member, (index, reward) in enumerate(zip(indices, row["rewards"], strict=True)):
             goal = row["lengths"][member] if "lengths" in row else 1
-            before = group.trajectories[member].policy_versions if group.trajectories else []
-            gain = [self.version] * min(self.tokens, goal - len(before))
+            before = []
+            if group.trajectories:
+                before = group.trajectories[member].fields["policy_versions"]
+            gain = [self.version] * min(tokens, goal - len(before))
             versions = np.array([*before, *gain], np.int32)
-            stop, score = None, NOT_YET_SCORED
-            if len(versions) == goal:
-                stop = "stop"
-                score = Score(None, (), "no reward") if reward is None else Score(reward, (reward,))
+            is_finished = len(versions) == goal
+            score = Score(None, (), "no reward") if reward is None else Score(reward, (reward,))
             noise = (versions + index).astype(np.float32) / 3
-            responses.append(
-                Trajectory(index, versions + 3, -noise, noise, versions, stop, "", score)
+            fields = {"sampled_logprobs": -noise, "entropies": noise, "policy_versions": versions}
+            trajectory = Trajectory(
+                sample_index=index,
+                tokens=versions + 3,
+                fields=fields,
+                stop_reason="stop" if is_finished else None,
+                score=score if is_finished else NOT_YET_SCORED,
             )
-        return Group(group.draw, tuple(responses))
+            trajectories.append(trajectory)
+        return Group(group.draw, tuple(trajectories))
+
+
+class Rows(list):
+    """Prompts for a prompt source, of which no row was dropped."""
+
+    def row_index(self, index):
+        return index
 
 
 def random_rows(generator, count, size):

@@ -4,15 +4,17 @@ from collections import Counter
 
 import pytest
 
-from jaxrl.config.presets import check_training
-from jaxrl.data.stream import PromptStream
+from jaxrl.checkpoint.format_v1 import decode_collector, encode_collector
+from jaxrl.config.consistency import check_training
+from jaxrl.data.prompt_source import PromptSource
+from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import InputError, RunError
-from jaxrl.rollout import stored
 from jaxrl.rollout.collector import Collector
 from jaxrl.rollout.filters import load_filter
+from jaxrl.run.resume import reopened
 from jaxrl.types import NOT_YET_SCORED, Prompt
 from tests.helpers import own, resolved
-from tests.rollout.made_up import MadeUpRounds, random_rows
+from tests.rollout.made_up import MadeUpRollout, Rows, random_rows
 
 
 class Subject:
@@ -22,14 +24,15 @@ class Subject:
         settings = {f"rollout__{name}": value for name, value in rollout.items()}
         self.config = resolved(optimizer__passes_per_step=passes, **settings)
         rows = [row if isinstance(row, dict) else {"rewards": row} for row in rows]
-        prompts = [Prompt("", None, row, [1]) for row in rows]
-        self.stream = PromptStream(prompts, seed=0, shuffle=shuffle, epochs=epochs)
-        keep = load_filter(self.config.rollout.group_filter)
-        self.collector, self.version = Collector(self.stream, self.config, keep), 0
+        prompts = Rows(Prompt("", None, row, [1]) for row in rows)
+        self.source = PromptSource(prompts, seed=0, shuffle=shuffle, epochs=epochs)
+        keep = load_filter(self.config.rollout.group_filter, HostGroup())
+        self.collector = Collector(self.source, self.config, keep)
+        self.version = 0
 
     def collect(self):
-        self.rounds = MadeUpRounds(self.version, self.config.rollout.round_tokens)
-        self.last = self.collector.collect(self.rounds, self.version)
+        self.rollout = MadeUpRollout(self.version)
+        self.last = self.collector.collect(self.rollout, self.version)
         self.version += self.config.updates_per_step
         return [group.draw.index for group in self.last.accepted]
 
@@ -59,7 +62,7 @@ def test_accepted_groups_are_kept_when_the_refill_runs_out_of_data(second, end):
 def test_refills_are_bounded(rewards, end):
     subject = Subject([rewards], None, prompts_per_step=2, max_refills=3, drop_uniform_groups=True)
     assert not subject.collect()
-    assert (subject.ledger("drawn", "trained", end), len(subject.rounds.calls)) == ([8, 0, 8], 4)
+    assert (subject.ledger("drawn", "trained", end), len(subject.rollout.calls)) == ([8, 0, 8], 4)
 
 
 def test_a_refill_may_take_more_than_the_data_holds_and_fills_the_step():
@@ -84,11 +87,11 @@ def test_a_users_filter_that_fails_is_named_and_cannot_change_the_row():
 def test_the_first_to_finish_are_trained_and_a_long_answer_holds_up_no_step():
     rows = of_lengths(9, 2, 1, 1, 1, 1, 3, 3)
     subject = Subject(rows, prompts_per_step=2, prompts_in_flight=4, round_tokens=1)
-    assert (subject.collect(), subject.rounds.calls) == ([2, 3], [[0, 1, 2, 3]])
-    assert (subject.collect(), subject.rounds.calls) == ([1, 4], [[0, 1, 4, 5]])
+    assert (subject.collect(), subject.rollout.calls) == ([2, 3], [[0, 1, 2, 3]])
+    assert (subject.collect(), subject.rollout.calls) == ([1, 4], [[0, 1, 4, 5]])
     assert subject.collect() == [5, 6]  # the surplus comes first
     assert subject.collect() == [0, 7]
-    versions = subject.last.accepted[0].trajectories[1].policy_versions
+    versions = subject.last.accepted[0].trajectories[1].fields["policy_versions"]
     assert versions.tolist() == [0, 1, 2, 2, 2, 3, 3, 3, 3]
 
 
@@ -96,9 +99,9 @@ def test_the_first_to_finish_are_trained_and_a_long_answer_holds_up_no_step():
 def test_an_exact_or_partial_last_refill_leaves_a_step_of_carry_over_only(rows, refill, last):
     subject = Subject(of_lengths(*[1] * 2, *[2] * (rows - 2)), **ASYNCHRONOUS)
     assert subject.collect() == [0, 1]
-    assert (subject.collect(), subject.rounds.calls) == ([2, 3], [[2, 3, *refill]])
-    assert (subject.collect(), subject.rounds.calls) == (last, [refill])
-    assert (subject.collect(), subject.rounds.calls) == ([], [])
+    assert (subject.collect(), subject.rollout.calls) == ([2, 3], [[2, 3, *refill]])
+    assert (subject.collect(), subject.rollout.calls) == (last, [refill])
+    assert (subject.collect(), subject.rollout.calls) == ([], [])
     assert subject.ledger("drawn", "trained", "pending") == [rows, rows, 0]
 
 
@@ -108,7 +111,7 @@ ASYNCHRONOUS = {"prompts_per_step": 2, "prompts_in_flight": 4, "round_tokens": 1
 def test_surplus_groups_make_a_step_without_a_round():
     subject = Subject(of_lengths(*[1] * 9), **ASYNCHRONOUS)
     assert subject.collect() == [0, 1]
-    assert (subject.collect(), subject.rounds.calls) == ([2, 3], [])
+    assert (subject.collect(), subject.rollout.calls) == ([2, 3], [])
 
 
 @pytest.mark.parametrize(("limit", "step"), [(1, 2), (2, 3), (3, 4)])
@@ -134,10 +137,13 @@ def test_a_limit_that_updates_within_a_step_would_pass_is_refused():
 def test_another_length_limit_cuts_or_reopens_what_was_carried(limit, lengths, reasons):
     subject = Subject(of_lengths(3, 3, 3, 8), **ASYNCHRONOUS)
     subject.collect()
-    state = stored.reopened(subject.collector.state, limit)
+    state = reopened(subject.collector.state, limit)
     assert ([g.draw.index for g in state.running], state.ready) == ([2, 3], ())
     long = state.running[1].trajectories[1]
-    assert ({len(x) for x in long.arrays}, long.stop_reason) == ({lengths}, reasons)
+    assert ({len(x) for x in [long.tokens, *long.fields.values()]}, long.stop_reason) == (
+        {lengths},
+        reasons,
+    )
     assert {r.score for g in state.running for r in g.trajectories} == {NOT_YET_SCORED}
 
 
@@ -157,23 +163,28 @@ def test_any_run_ends_balanced_within_its_limits_and_a_restored_one_is_the_same(
         "group_filter": generator.choice([None, own("keep_marked")]),
         "max_refills": 99,
     }
-    subject, left, sizes = Subject(rows, epochs, passes, True, **settings), [], []
+    shuffle = seed % 20 == 0  # The rows are random already, and Grain is slow to shuffle so few.
+    subject = Subject(rows, epochs, passes, shuffle, **settings)
+    left = []
+    sizes = []
     while subject.collector.remaining:
-        restored = Subject(rows, epochs, passes, True, **settings)
-        saved = json.loads(json.dumps(stored.to_json(subject.collector.state)))
-        restored.collector.restore(stored.from_json(saved, restored.stream))
+        restored = Subject(rows, epochs, passes, shuffle, **settings)
+        saved = json.loads(json.dumps(encode_collector(subject.collector.state)))
+        restored.collector.restore(decode_collector(saved, restored.source.get))
         restored.version = subject.version
         assert restored.collect() == subject.collect()
-        assert stored.to_json(restored.collector.state) == stored.to_json(subject.collector.state)
+        assert encode_collector(restored.collector.state) == encode_collector(
+            subject.collector.state
+        )
 
         sizes.append(len(subject.last.accepted))
         left += subject.last.accepted + subject.last.rejected
         drawn, pending = subject.ledger("drawn", "pending")
         assert drawn == len(left) + pending <= len(rows) * epochs
-        assert max(map(len, subject.rounds.calls), default=0) <= in_flight
+        assert max(map(len, subject.rollout.calls), default=0) <= in_flight
         assert pending <= in_flight - sizes[-1]
         for group in subject.last.accepted:
-            oldest = min(r.policy_versions.min() for r in group.trajectories)
+            oldest = min(r.fields["policy_versions"].min() for r in group.trajectories)
             assert subject.version - 1 - oldest <= settings["max_staleness_updates"]
     assert set(sizes[:-1]) <= {per_step}
     assert subject.ledger("pending", "trained") == [0, sum(sizes)]

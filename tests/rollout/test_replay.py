@@ -14,31 +14,42 @@ from jaxrl.agents.history import ChatFormat, TokenHistory
 from jaxrl.agents.requests import Ended
 from jaxrl.agents.runner import AgentRunner, EpisodeThread
 from jaxrl.config.schema import RolloutConfig
-from jaxrl.rollout.replay import EpisodeReplay
+from jaxrl.rollout.replay import EpisodeLimits, EpisodeReplay
 from tests.helpers import AGENTS
 from tests.tokenization.chats import CHATML, byte_tokenizer, user
 
 
 @pytest.fixture
 def play(tmp_path):
-    """Gives the last move, the record, and how many turns were sampled: "0", "1" and so on."""
-    tokenizer, agents = byte_tokenizer(tmp_path, CHATML), []
+    """Gives the last event, the record, and how many turns were sampled: "0", "1" and so on."""
+    tokenizer = byte_tokenizer(tmp_path, CHATML)
+    agents = []
 
-    def play(function, record=(), sampling=lambda: None, **limits):
-        limits = RolloutConfig(agent=f"{AGENTS}:talk", **{"max_context_tokens": 200} | limits)
-        agents.append(agent := AgentRunner(limits))
+    def play(function, record=(), sampling=lambda: None, **changes):
+        settings = RolloutConfig(agent=f"{AGENTS}:talk", max_context_tokens=200, **changes)
+        agent = AgentRunner(settings.agent, settings)
         agent.function = function
-        dialogue = TokenHistory(ChatFormat(tokenizer, {}, limits.max_context_tokens, pytest.fail))
-        conversation = EpisodeReplay(7, EpisodeThread(agent, {"n": [1]}, 7), dialogue, limits)
-        record, sampled = list(record), 0
-        while not ((move := conversation.advance(record, 0.01)) and move.score):
-            if move:
+        agents.append(agent)
+        chat = ChatFormat(tokenizer=tokenizer, arguments={}, context_tokens=200, warn=pytest.fail)
+        limits = EpisodeLimits(
+            max_turns=settings.max_turns,
+            max_new_tokens=settings.max_new_tokens,
+            max_context_tokens=200,
+        )
+        replay = EpisodeReplay(7, EpisodeThread(agent, {"n": [1]}, 7), TokenHistory(chat), limits)
+        record = list(record)
+        sampled = 0
+        while True:
+            event = replay.advance(record, 0.01)
+            if event and event.score:
+                return event, record[: event.kept_turns], sampled
+            if event:
                 sampling()
-                text, sampled = str(move.kept_turns), sampled + 1
+                sampled += 1
+                text = str(event.kept_turns)
                 (tokens,) = tokenizer.encode([f"{text}</s>"])
-                turn = replace(move.opened, tokens=tokens, stop_reason="stop", completion=text)
-                record = [*record[: move.kept_turns], turn]
-        return move, record[: move.kept_turns], sampled
+                turn = replace(event.opened, tokens=tokens, stop_reason="stop", completion=text)
+                record = [*record[: event.kept_turns], turn]
 
     yield play
     for agent in agents:
@@ -81,9 +92,9 @@ def after_a_turn(action):
     ],
 )
 def test_an_episode_ends_with_a_reward_or_a_reason(play, action, reward, failure):
-    move, record, _ = play(after_a_turn(action))
-    assert (move.score.reward, len(record)) == (reward, 1)
-    assert failure in move.score.failure if failure else move.score.correct
+    event, record, _ = play(after_a_turn(action))
+    assert (event.score.reward, len(record)) == (reward, 1)
+    assert failure in event.score.failure if failure else event.score.correct
 
 
 def test_an_agent_that_never_asks_is_unscored(play):
@@ -97,8 +108,8 @@ def test_an_agent_may_catch_a_limit_and_still_give_a_reward(play):
         except jaxrl.LimitReached:
             return 0.5
 
-    move, record, _ = play(agent, max_turns=3)
-    assert (move.score.reward, move.hit_limit, len(record)) == (0.5, True, 3)
+    event, record, _ = play(agent, max_turns=3)
+    assert (event.score.reward, event.hit_limit, len(record)) == (0.5, True, 3)
 
 
 def test_an_agent_that_tries_again_for_ever_is_ended(play):
@@ -127,8 +138,8 @@ def spin(_):
 def test_an_agent_that_hangs_is_unscored_and_leaves_no_thread(play, hang, monkeypatch):
     monkeypatch.setattr(threads, "GRACE_SECONDS", 0.05)
     before = set(threading.enumerate())
-    move, *_ = play(after_a_turn(hang), agent_timeout_seconds=0.2)
-    assert move.score.failure == "no reward in rollout.agent_timeout_seconds=0.2"
+    event, *_ = play(after_a_turn(hang), agent_timeout_seconds=0.2)
+    assert event.score.failure == "no reward in rollout.agent_timeout_seconds=0.2"
     for thread in set(threading.enumerate()) - before:
         thread.join(60)
         assert not thread.is_alive()
@@ -137,15 +148,17 @@ def test_an_agent_that_hangs_is_unscored_and_leaves_no_thread(play, hang, monkey
 def test_waiting_for_the_policy_costs_an_agent_no_time(play, monkeypatch):
     real, skipped = time.monotonic, []
     monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
-    move, *_ = play(asking(*"abc"), sampling=lambda: skipped.append(1000), agent_timeout_seconds=99)
-    assert move.score.reward == 1
+    event, *_ = play(
+        asking(*"abc"), sampling=lambda: skipped.append(1000), agent_timeout_seconds=99
+    )
+    assert event.score.reward == 1
 
 
 def test_a_stall_of_the_whole_process_costs_an_agent_no_time(play, monkeypatch):
     real, skipped = time.monotonic, []
     monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
-    move, *_ = play(after_a_turn(lambda _: skipped.append(1000) or 1), agent_timeout_seconds=99)
-    assert move.score.reward == 1
+    event, *_ = play(after_a_turn(lambda _: skipped.append(1000) or 1), agent_timeout_seconds=99)
+    assert event.score.reward == 1
 
 
 def test_questions_asked_at_once_are_answered_in_their_order(play):
@@ -172,8 +185,8 @@ def test_questions_sent_again_after_a_timeout_are_sampled_once(play, texts, rewa
         gave_up.set()
         return int("1" + "".join(reply["content"] for reply in await asyncio.gather(*ask())))
 
-    move, _, sampled = play(agent, sampling=lambda: (sampling.set(), gave_up.wait(60)))
-    assert (move.score.reward, sampled) == (reward, len(texts))
+    event, _, sampled = play(agent, sampling=lambda: (sampling.set(), gave_up.wait(60)))
+    assert (event.score.reward, sampled) == (reward, len(texts))
 
 
 def test_a_finished_episode_takes_no_question(play):

@@ -1,4 +1,4 @@
-"""Asynchronous collection with the real sampler."""
+"""Asynchronous collection with the real sampler, and its bookkeeping with a fake one."""
 
 import json
 import shutil
@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 
 from jaxrl.sampler import sizes
-from tests import helpers
+from tests import fakes, helpers
 from tests.helpers import Folder, assert_identical, assert_same_to_rounding, finish, flags
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
 OPTIONS = {
     "rollout__prompts_per_step": 2,
@@ -31,6 +31,11 @@ OPTIONS = {
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     return helpers.train(tmp_path_factory.mktemp("unbroken"), **OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def fake_unbroken(tmp_path_factory):
+    return fakes.train(tmp_path_factory.mktemp("fake"), **OPTIONS)
 
 
 def half_sampled(run, step):
@@ -59,12 +64,12 @@ def test_carried_samples_span_versions_within_the_limit(unbroken):
     assert unbroken.rows_drawn() != sorted(unbroken.rows_drawn())
 
 
-def test_a_run_killed_with_half_sampled_groups_resumes_bit_for_bit(train, unbroken, tmp_path):
+def test_a_run_killed_with_half_sampled_groups_resumes_bit_for_bit(train, fork, unbroken, tmp_path):
     (gates := tmp_path / "gates").mkdir()
     last_step = {s["sample_index"] for s in unbroken.samples[-8:]}
     (gates / str(max(last_step.intersection(half_sampled(unbroken, 5))))).touch()
     arguments = "train", f"--workdir={tmp_path / 'run'}", *flags(**OPTIONS)
-    process = helpers.start(*arguments, env={"GATES": str(gates)})
+    process = fork(*arguments, env={"GATES": str(gates)})
     for file in (gates / "reached", tmp_path / "run/checkpoints/5"):
         helpers.wait_for(file.exists, process)
     process.kill()
@@ -74,8 +79,15 @@ def test_a_run_killed_with_half_sampled_groups_resumes_bit_for_bit(train, unbrok
     assert_identical(train(**OPTIONS), unbroken)
 
 
-@pytest.mark.parametrize("step", [1, *(pytest.param(s, marks=pytest.mark.slow) for s in (2, 3, 4))])
-def test_a_resume_from_any_step_is_the_unbroken_run(train, unbroken, tmp_path, step):
+@pytest.mark.parametrize("step", [1, 2, 3, 4])
+def test_a_resume_from_any_step_is_the_unbroken_run(fake_train, fake_unbroken, tmp_path, step):
+    assert half_sampled(cut_back(fake_unbroken, tmp_path / "run", step), step)
+    assert_identical(fake_train(**OPTIONS), fake_unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [1, 2, 3, 4])
+def test_a_real_model_resumes_from_any_step(train, unbroken, tmp_path, step):
     assert half_sampled(cut_back(unbroken, tmp_path / "run", step), step)
     assert_identical(train(**OPTIONS), unbroken)
 
@@ -90,25 +102,27 @@ def test_four_devices_with_few_slots_give_the_same_groups(train, unbroken, monke
 
 
 @pytest.mark.pod
+@pytest.mark.parametrize("step", [2, pytest.param(0, marks=pytest.mark.slow)])
 def test_two_processes_give_the_same_groups_also_from_one_processs_checkpoint(
-    hosts, unbroken, tmp_path
+    fork_hosts, unbroken, tmp_path, step
 ):
-    for run in (Folder(tmp_path / "whole"), cut_back(unbroken, tmp_path / "resumed", 3)):
-        helpers.finish_all(hosts(2, "train", f"--workdir={run.path}", *flags(**OPTIONS), devices=2))
-        assert_same_to_rounding(run, unbroken)
+    run = cut_back(unbroken, tmp_path / "run", step) if step else Folder(tmp_path / "run")
+    arguments = "train", f"--workdir={run.path}", *flags(**OPTIONS)
+    helpers.finish_all(fork_hosts(2, *arguments, devices=2))
+    assert_same_to_rounding(run, unbroken)
 
 
 def test_a_resume_with_other_rewards_and_limits_loses_no_carried_group(
-    train, unbroken, tmp_path, capsys
+    fake_train, fake_unbroken, tmp_path, capsys
 ):
-    cut_back(unbroken, tmp_path / "run", 2)
+    cut_back(fake_unbroken, tmp_path / "run", 2)
     changes = {
         "reward__functions": helpers.reward("odd", "constant"),
         "rollout__max_new_tokens": 8,
         "rollout__prompts_in_flight": None,
         "rollout__max_staleness_updates": 1,
     }
-    run = train(**OPTIONS | changes)
+    run = fake_train(**OPTIONS | changes)
     later = run.samples[4 * (run.metrics[1]["data/drawn"] - run.metrics[1]["data/pending"]) :]
     assert {s["reward"] for s in later} == {0.3, 1.3}
     assert max(len(s["tokens"]) for s in later) == 8
@@ -117,8 +131,8 @@ def test_a_resume_with_other_rewards_and_limits_loses_no_carried_group(
     assert "older than rollout.max_staleness_updates" in capsys.readouterr().err
 
 
-def test_an_edited_reward_scores_the_carried_groups_anew(train, unbroken, tmp_path):
-    cut_back(unbroken, tmp_path / "run", 5)
+def test_an_edited_reward_scores_the_carried_groups_anew(fake_train, fake_unbroken, tmp_path):
+    cut_back(fake_unbroken, tmp_path / "run", 5)
     (file := tmp_path / "rewards_for_tests.py").write_text("def gated(sample):\n    return 7\n")
-    run = train(**OPTIONS | {"reward__functions": f"{file}:gated"})
+    run = fake_train(**OPTIONS | {"reward__functions": f"{file}:gated"})
     assert {s["reward"] for s in helpers.read_lines(run.path / "samples/000006.jsonl")} == {7}

@@ -8,7 +8,7 @@ from jaxrl.errors import InputError
 from jaxrl.storage.paths import locate
 from tests import helpers
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
 
 def model_with(folder, **changes):
@@ -39,13 +39,13 @@ def test_the_loss_is_the_reverse_kl_and_needs_no_answers(train, tmp_path, teache
         rollout__samples_per_prompt=1,
         run__max_steps=1,
     )
-    setup = helpers.setup(model__path=teacher.path, model__random_weights=False)
+    model = helpers.model(helpers.config(model__path=teacher.path, model__random_weights=False))
     weights = teacher.arrays()
     weights["lm_head.weight"] = weights["lm_head.weight"][:14]
     gaps = []
     for sample in run.samples:
         prompt, tokens = sample["prompt_tokens"], sample["tokens"]
-        every = helpers.plain_logprobs(setup.model.spec, weights, prompt + tokens)
+        every = helpers.plain_logprobs(model.spec, weights, prompt + tokens)
         theirs = np.asarray(every)[len(prompt) - 1 :][range(len(tokens)), tokens]
         gaps += list(sample["logprobs"] - theirs)
     (metrics,) = run.metrics

@@ -11,11 +11,11 @@ import pytest
 
 from jaxrl.cli import main
 from jaxrl.errors import InputError, RunError
-from jaxrl.learning import packing
+from jaxrl.trainer import passes
 from tests import helpers
 from tests.helpers import Folder, agent, finish, finish_all, flags
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
 PLAIN = (
     "{% for m in messages %}{{ m.content }}"
@@ -53,6 +53,31 @@ def carrying(tmp_path_factory, options):
     return helpers.train(tmp_path_factory.mktemp("carrying"), **options | CARRYING)
 
 
+def save_model(kind, folder):
+    """Save a tiny random model of transformers, and return it."""
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        kind,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=6,
+        vocab_size=14,
+        max_position_embeddings=256,
+        **({"sliding_window": 5} if kind == "mistral" else {"tie_word_embeddings": True}),
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    shutil.copy(helpers.ROOT / "jaxrl/examples/reverse/tokenizer.model", folder)
+    return model.eval()
+
+
 def turns_of(samples):
     return [turn for sample in samples for turn in sample["turns"]]
 
@@ -70,24 +95,31 @@ def turns_of(samples):
 def test_logprobs_are_transformers_on_the_joined_tokens_and_only_replies_have_a_loss(
     train, options, tmp_path, template, name, continuing
 ):
-    from tests.models.test_against_transformers import load, logprobs, save_tiny
-
-    model = save_tiny("mistral" if name == "apart" else "qwen3", folder := tmp_path / "model")
+    torch = pytest.importorskip("torch")
+    folder = tmp_path / "model"
+    theirs = save_model("mistral" if name == "apart" else "qwen3", folder)
+    model = {"model__path": folder, "model__random_weights": False}
     with_template(folder, template)
     changes = model | agent(name) | {"run__max_steps": 1, "algorithm__entropy_weight": 0.1}
-    with mock.patch.object(packing, "_fill", wraps=packing._fill) as fill:
+    with mock.patch.object(passes, "put_batch", wraps=passes.put_batch) as put_batch:
         run = train(**options | changes)
-    theirs, samples = load(folder), run.samples
+    samples = run.samples
     for turn in turns_of(samples):
-        expected = logprobs(theirs, turn["prompt_tokens"], turn["tokens"])
+        tokens = turn["tokens"]
+        with torch.no_grad():
+            logits = theirs(torch.tensor([turn["prompt_tokens"] + tokens])).logits
+        expected = logits[0, -len(tokens) - 1 : -1].log_softmax(-1)[range(len(tokens)), tokens]
         np.testing.assert_allclose(turn["logprobs"], expected, atol=1e-4)
     assert run.metrics[0]["train/logprob_gap_max"] < 1e-4
     numbered = (pair for sample in samples for pair in enumerate(sample["turns"]))
     assert {number for number, turn in numbered if turn["continues"]} == continuing
 
     # Each episode has the same weight in all, spread evenly over its own tokens.
-    rows = [call.args[0] for call in fill.call_args_list]
-    found = [(t, w) for row in rows for t, w in zip(row.targets, row.weights, strict=True) if w]
+    found = []
+    for call in put_batch.call_args_list:
+        batch = call.args[1]
+        weights = batch.fields["loss_weight"]
+        found += zip(batch.targets[batch.loss_mask], weights[batch.loss_mask], strict=True)
     wanted = [(t, np.float32(1 / len(s["tokens"]) / 8)) for s in samples for t in s["tokens"]]
     assert sorted(found) == sorted(wanted)
 
@@ -151,10 +183,10 @@ def test_a_stop_string_ends_a_turn_only_from_within_it(train, options):
     assert any(turn["completion"].endswith("1") and turn["continues"] for turn in turns)
 
 
-def test_256_episodes_run_at_once_and_those_that_fail_stop_no_other(train, options, tmp_path):
+def test_256_episodes_run_at_once_and_those_that_fail_stop_no_other(fake_train, options, tmp_path):
     rows = helpers.write_rows(tmp_path / "rows", [{"prompt": "1"}] * 64)
     sizes = {"rollout__prompts_per_step": 64, "rollout__slots_per_replica": 8, "run__max_steps": 1}
-    run = train(**options | agent("crowd") | sizes, data__train=rows)
+    run = fake_train(**options | agent("crowd") | sizes, data__train=rows)
     for sample in run.samples:
         kind = sample["sample_index"] % 64
         assert sample["status"] == ("unscored" if kind < 2 else "trained")
@@ -167,28 +199,31 @@ def test_256_episodes_run_at_once_and_those_that_fail_stop_no_other(train, optio
     assert (len(run.samples), run.metrics[0]["reward/unscored"]) == (256, 8)
 
 
-def test_an_episode_that_blocks_for_ever_is_the_only_one_lost(train, options, baseline):
-    run = train(**options | agent("one_hangs"), rollout__agent_timeout_seconds=2, run__max_steps=1)
-    rewards = [sample["reward"] for sample in baseline.samples[:8]]
+def test_an_episode_that_blocks_for_ever_is_the_only_one_lost(fake_train, options):
+    options = options | {"run__max_steps": 1}
+    run = fake_train(**options | agent("one_hangs"), rollout__agent_timeout_seconds=2)
+    rewards = [sample["reward"] for sample in fake_train("whole", **options).samples]
     assert [sample["reward"] for sample in run.samples] == [rewards[0], None, *rewards[2:]]
 
 
-def test_a_turn_is_cut_at_the_end_of_the_context(train, options):
-    run = train(**options | agent("once") | {"rollout__max_context_tokens": 8}, run__max_steps=1)
+def test_a_turn_is_cut_at_the_end_of_the_context(fake_train, options):
+    run = fake_train(
+        **options | agent("once") | {"rollout__max_context_tokens": 8}, run__max_steps=1
+    )
     assert max(len(s["prompt_tokens"] + s["tokens"]) for s in run.samples) == 8
 
 
-def test_an_agent_that_always_fails_ends_the_run_with_its_traceback(train, options, baseline):
+def test_an_agent_that_always_fails_ends_the_run_with_its_traceback(fake_train, options, baseline):
     distill = {"algorithm__name": "distill", "algorithm__teacher_path": str(baseline.path)}
     for name, changes in {"grpo": {}, "distill": distill}.items():
         with pytest.raises(RunError, match="the environment is down"):
-            train(name, **options | agent("broken") | changes)
+            fake_train(name, **options | agent("broken") | changes)
 
 
-def test_evaluation_runs_no_more_episodes_at_once_than_training(train, options, tmp_path):
+def test_evaluation_runs_no_more_episodes_at_once_than_training(fake_train, options, tmp_path):
     rows = helpers.write_rows(tmp_path / "rows", [{"level": level} for level in range(20)])
     sizes = {"rollout__prompts_per_step": 1, "rollout__samples_per_prompt": 2, "run__max_steps": 1}
-    run = train(**options | agent("lonely") | sizes, data__eval=rows)
+    run = fake_train(**options | agent("lonely") | sizes, data__eval=rows)
     assert [e["eval/accuracy"] for e in run.evaluations] == [1, 1]
 
 
@@ -201,10 +236,10 @@ def test_evaluation_runs_no_more_episodes_at_once_than_training(train, options, 
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(
-    train, options, tmp_path, changes, message
+    fake_train, options, tmp_path, changes, message
 ):
     with pytest.raises(InputError, match=message):
-        train(**options | changes)
+        fake_train(**options | changes)
     assert not (tmp_path / "run").exists()
 
 
@@ -246,18 +281,18 @@ def test_a_resume_with_another_agent_or_limit_loses_no_prompt(train, options, ch
 
 @pytest.mark.pod
 def test_two_processes_give_the_same_run_across_a_kill(
-    hosts, options, carrying, tmp_path, monkeypatch
+    fork_hosts, options, carrying, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("GATES", str(tmp_path))
     (gate := tmp_path / str(carrying.samples[-1]["sample_index"])).touch()
     arguments = "train", f"--workdir={tmp_path / 'run'}", "--heartbeat_seconds=6"
     arguments += (*flags(**options | CARRYING, checkpoint__every_steps=1),)
-    processes = hosts(2, *arguments)
+    processes = fork_hosts(2, *arguments)
     saved = tmp_path / "run" / "checkpoints" / "1"
     helpers.wait_for(lambda: (tmp_path / "reached").exists() and saved.exists(), processes[0])
     for process in processes:
         process.kill()
         finish(process, -9)
     gate.unlink()
-    assert "resuming" in finish_all(hosts(2, *arguments))[0][1]
+    assert "resuming" in finish_all(fork_hosts(2, *arguments))[0][1]
     helpers.assert_same_to_rounding(Folder(tmp_path / "run"), carrying)

@@ -9,7 +9,7 @@ import pytest
 from tests import helpers
 from tests.helpers import Folder, finish, finish_all, flags, wait_for, write_rows
 
-pytestmark = [pytest.mark.pod, pytest.mark.usefixtures("shared_programs")]
+pytestmark = [pytest.mark.pod, pytest.mark.usefixtures("shared_programs", "inline_rewards")]
 
 SAMPLES_PER_STEP = 12
 # Only a hang reaches this. JAX's own heartbeat of 100 s would.
@@ -31,10 +31,10 @@ def options(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def launch(hosts, options):
+def launch(fork_hosts, options):
     def launch(workdir, own=lambda _: (), **changes):
         settings = flags(**options | changes)
-        return hosts(
+        return fork_hosts(
             2, "train", f"--workdir={workdir}", "--heartbeat_seconds=6", *settings, own=own
         )
 
@@ -132,7 +132,7 @@ def test_a_mistake_on_one_host_exits_2_on_all_before_weights_load(launch, tmp_pa
         assert "Traceback" not in error
 
 
-def test_eval_refuses_hosts_with_different_data(hosts, tmp_path):
+def test_eval_refuses_hosts_with_different_data(fork_hosts, tmp_path):
     files = [write_rows(tmp_path / f"d{i}", [{"prompt": str(i)}]) for i in range(2)]
-    processes = hosts(2, "eval", *flags(), own=lambda i: [f"--config.data.eval={files[i]}"])
+    processes = fork_hosts(2, "eval", *flags(), own=lambda i: [f"--config.data.eval={files[i]}"])
     assert all("differ in data.eval" in error for _, error in finish_all(processes, 2))

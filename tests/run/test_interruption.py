@@ -8,9 +8,9 @@ import pytest
 
 from jaxrl.cli import main
 from tests import helpers
-from tests.helpers import Folder, assert_identical, finish, flags, start, wait_for, write_rows
+from tests.helpers import Folder, assert_identical, finish, flags, wait_for, write_rows
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
 STEPS = 24
 
@@ -30,9 +30,9 @@ def options(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def launch(options):
+def launch(fork, options):
     """Only a run that will get a signal needs a process of its own."""
-    return lambda workdir: start("train", f"--workdir={workdir}", *flags(**options))
+    return lambda workdir: fork("train", f"--workdir={workdir}", *flags(**options))
 
 
 @pytest.fixture(scope="module")

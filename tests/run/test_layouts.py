@@ -10,13 +10,13 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxrl.kernels.backends import Kernels, PagedKernel, flash_attention
 from jaxrl.kernels.tpu.paged import tpu_attention
 from jaxrl.kernels.tpu.splash import splash_attention
-from jaxrl.learning import sizes
 from jaxrl.sampler.sampling import choose_tokens
 from jaxrl.storage.paths import locate
+from jaxrl.trainer.sizes import BatchSizer
 from tests import helpers
 from tests.helpers import Folder, assert_same_to_rounding, write_rows
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,12 @@ def one_device(tmp_path_factory, options):
 
 
 @pytest.mark.parametrize(
-    ("shape", "micro_batch"), [((8, 1, 1), 16), ((1, 8, 1), None), ((2, 2, 2), 24)]
+    ("shape", "micro_batch"),
+    [
+        ((2, 2, 2), 24),
+        pytest.param((8, 1, 1), 16, marks=pytest.mark.slow),
+        pytest.param((1, 8, 1), None, marks=pytest.mark.slow),
+    ],
 )
 def test_any_mesh_gives_the_one_device_run(train, options, one_device, shape, micro_batch):
     mesh = dict(zip(("mesh__data", "mesh__fsdp", "mesh__tensor"), shape, strict=True))
@@ -103,20 +108,18 @@ def test_an_accelerators_kernels_and_scanned_layers_give_the_same_run(
     (model / "config.json").write_text(json.dumps(config))
     plain = train("plain", model__path=model)
 
-    choose_sizes = sizes.choose_sizes
-    monkeypatch.setattr(
-        sizes, "choose_sizes", lambda *a: replace(choose_sizes(*a), scan_layers=True)
-    )
-    monkeypatch.setattr("jaxrl.run.layout.choose_kernels", lambda *_: kernels)
+    shape = BatchSizer._shape
+    monkeypatch.setattr(BatchSizer, "_shape", lambda *a: replace(shape(*a), scan_layers=True))
+    monkeypatch.setattr("jaxrl.models.model.choose_kernels", lambda *_: kernels)
     with pltpu.force_tpu_interpret_mode(True):
         run = train(devices=4, mesh__tensor=2, model__remat=True, model__path=model)
-    assert kernels.rows_name in (run.path / "config.json").read_text()
+    assert kernels.packed_name in (run.path / "config.json").read_text()
     assert_same_to_rounding(run, plain)
-    assert helpers.setup(model__kernels="xla").kernels == Kernels()
+    assert helpers.model(helpers.config(model__kernels="xla")).kernels == Kernels()
 
 
 @pytest.mark.usefixtures("own_programs")
-@pytest.mark.parametrize("shards", [1, 2, 4])
+@pytest.mark.parametrize("shards", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_the_lengths_of_correct_samples_reach_the_log(train, monkeypatch, shards):
     def stop_at_100_plus_index(logits, params, *rest):
         _, fields = choose_tokens(logits, params, *rest)

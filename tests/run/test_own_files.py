@@ -15,12 +15,12 @@ pytestmark = pytest.mark.usefixtures("shared_programs")
 
 
 def test_dropped_rows_and_unreadable_answers_are_reported_before_the_weights_load(
-    train, tmp_path, capsys
+    fake_train, tmp_path, capsys
 ):
     rows = [("1" * 30, "1"), ("2", "\\frac{"), ("3", "3"), ("4", "4")]
     data = write_rows(tmp_path / "d", [{"prompt": p, "answer": a} for p, a in rows])
     options = {"data__max_prompt_tokens": 8, "data__long_prompts": "drop", "data__shuffle": False}
-    run = train(data__train=data, reward__functions="math", run__max_steps=1, **options)
+    run = fake_train(data__train=data, reward__functions="math", run__max_steps=1, **options)
     before_loading = capsys.readouterr().err.partition("loading")[0]
     assert "data.train: dropped 1 overlong prompt(s) of 4" in before_loading
     assert f"{data}:2: math cannot read" in before_loading
@@ -57,12 +57,12 @@ def test_rows_from_python_template_arguments_and_a_trl_reward(train, tmp_path, m
     assert "Python" in capsys.readouterr().err
 
 
-def test_a_resume_continues_the_same_wandb_run_and_another_run_does_not(train, monkeypatch):
+def test_a_resume_continues_the_same_wandb_run_and_another_run_does_not(fake_train, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setattr("jaxrl.run.run.check_wandb", check := mock.Mock())
-    monkeypatch.setattr("jaxrl.run.run.WandbWriter", writer := mock.Mock())
+    monkeypatch.setattr("jaxrl.run.lifecycle.check_wandb", check := mock.Mock())
+    monkeypatch.setattr("jaxrl.run.workdir.WandbWriter", writer := mock.Mock())
     for name, steps in (("a", 1), ("a", 2), ("b", 1)):
-        train(name, run__max_steps=steps, log__wandb_project="p")
+        fake_train(name, run__max_steps=steps, log__wandb_project="p")
     first, resumed, other = (call.args[:2] for call in writer.call_args_list)
     assert first == resumed != other
     assert [call.args[0] for call in writer.return_value.write.call_args_list] == [1, 2, 1]

@@ -13,6 +13,8 @@ from tensorboardX.proto.event_pb2 import Event
 from jaxrl.config.parse import SECTIONS, parse
 from tests import helpers
 
+pytestmark = pytest.mark.usefixtures("inline_rewards")
+
 METRICS = """
 reward/mean reward/std reward/unscored reward/pass@1 reward/pass@2 reward/pass@4
 reward/uniform_groups reward/varied/mean length/mean length/max length/truncated correct/count
@@ -104,7 +106,7 @@ def compilations_of(run):
 
 
 def test_what_is_compiled_ahead_is_not_compiled_again(train, monkeypatch):
-    monkeypatch.setattr("jaxrl.run.layout._LARGE", 0)
+    monkeypatch.setattr("jaxrl.models.model._LARGE_PARAMETERS", 0)
     threads = compilations_of(lambda: train(devices=2))
     assert threads["jit(_accumulate)"] == threads["jit(apply_update)"] == ["compile ahead"]
 

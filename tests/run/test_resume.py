@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from jaxrl.errors import InputError
+from jaxrl.run.workdir import Workdir
 from jaxrl.storage.paths import locate
-from tests import helpers
+from tests import fakes, helpers
 from tests.helpers import assert_identical, write_rows
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,17 @@ def options(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, options):
-    return helpers.train(tmp_path_factory.mktemp("unbroken"), **options)
+    return fakes.train(tmp_path_factory.mktemp("unbroken"), **options)
+
+
+@pytest.fixture(scope="module")
+def real_unbroken(tmp_path_factory, options):
+    return helpers.train(tmp_path_factory.mktemp("real"), **options)
+
+
+@pytest.fixture
+def real_copy(tmp_path, real_unbroken):
+    return helpers.Folder(shutil.copytree(real_unbroken.path, tmp_path / "run"))
 
 
 @pytest.fixture
@@ -52,51 +63,67 @@ def rewind(run, step):
 
 
 @pytest.mark.parametrize("step", range(5))
-def test_a_resume_from_any_step_is_the_unbroken_run(train, options, unbroken, copy, step):
+def test_a_resume_from_any_step_is_the_unbroken_run(fake_train, options, unbroken, copy, step):
     rewind(copy, step)
-    assert_identical(train(**options), unbroken)
+    assert_identical(fake_train(**options), unbroken)
     assert copy.saved_steps == [1, 2, 3, 4]
 
 
-def test_versions_count_updates_and_the_reference_is_the_start(unbroken):
-    assert [set(s["policy_versions"]) for s in unbroken.samples[::8]] == [{0}, {2}, {4}, {6}]
-    assert max(unbroken.column("train/logprob_gap_max")) < 1e-5
-    assert unbroken.column("train/kl")[-1] > unbroken.column("train/kl")[0] > 0
+def test_a_real_model_resumes_to_the_unbroken_run(train, options, real_unbroken, real_copy):
+    rewind(real_copy, 2)
+    assert_identical(train(**options), real_unbroken)
+    assert real_copy.saved_steps == [1, 2, 3, 4]
 
 
-def test_a_missing_evaluation_is_made_up(train, options, unbroken, copy):
+def test_evaluation_sets_that_a_resume_adds_also_measure_the_starting_model(
+    train, options, real_unbroken, real_copy
+):
+    rewind(real_copy, 3)
+    (real_copy.path / "eval.jsonl").unlink()
+    assert train(**options).evaluations == [real_unbroken.evaluations[step] for step in (0, 3, 4)]
+
+
+def test_versions_count_updates_and_the_reference_is_the_start(real_unbroken):
+    assert [set(s["policy_versions"]) for s in real_unbroken.samples[::8]] == [{0}, {2}, {4}, {6}]
+    assert max(real_unbroken.column("train/logprob_gap_max")) < 1e-5
+    assert real_unbroken.column("train/kl")[-1] > real_unbroken.column("train/kl")[0] > 0
+
+
+def test_a_missing_evaluation_is_made_up(fake_train, options, unbroken, copy):
     rewind(copy, 2)
     lines = (copy.path / "eval.jsonl").read_text().splitlines(keepends=True)
     (copy.path / "eval.jsonl").write_text("".join(lines[:2]))
-    assert train(**options).evaluations == unbroken.evaluations
+    assert fake_train(**options).evaluations == unbroken.evaluations
 
 
-def test_raising_either_limit_continues_a_finished_run(train, options, unbroken):
-    assert train(**options | {"run__max_steps": 1}).summary["step"] == 1
-    assert train(**options | {"run__max_epochs": 1}).summary["step"] == 2
-    assert_identical(train(**options), unbroken)
+def test_raising_either_limit_continues_a_finished_run(fake_train, options, unbroken):
+    assert fake_train(**options | {"run__max_steps": 1}).summary["step"] == 1
+    assert fake_train(**options | {"run__max_epochs": 1}).summary["step"] == 2
+    assert_identical(fake_train(**options), unbroken)
 
 
 @pytest.mark.parametrize("change", [{}, {"run__max_steps": 9}, {"run__max_epochs": 1}])
-def test_a_finished_run_is_left_as_it_is(train, options, copy, change):
+def test_a_finished_run_is_left_as_it_is(fake_train, options, copy, change):
     before = copy.contents()
-    assert train(**options | change).contents() == before
+    assert fake_train(**options | change).contents() == before
 
 
-def test_other_changes_are_applied_and_reported(train, options, copy, tmp_path, capsys):
+def test_other_changes_are_applied_and_reported(fake_train, options, copy, tmp_path, capsys):
     rewind(copy, 3)
     moved = shutil.copy(options["data__train"], tmp_path / "moved")
-    run = train(**options | {"optimizer__learning_rate": 0.5, "data__train": moved})
+    run = fake_train(**options | {"optimizer__learning_rate": 0.5, "data__train": moved})
     assert run.column("train/learning_rate") == [1e-3, 1e-3, 1e-3, 0.5]
     assert "changed optimizer.learning_rate: 0.001 -> 0.5" in capsys.readouterr().err
 
 
-def test_a_checkpoint_opens_on_another_mesh(train, options, unbroken, copy):
-    rewind(copy, 3)
-    helpers.assert_same_to_rounding(train(devices=4, mesh__tensor=2, **options), unbroken)
+def test_a_checkpoint_opens_on_another_mesh(train, options, real_unbroken, real_copy):
+    rewind(real_copy, 3)
+    helpers.assert_same_to_rounding(train(devices=4, mesh__tensor=2, **options), real_unbroken)
 
 
-def test_a_refused_resume_says_what_changed_and_touches_nothing(train, options, copy, tmp_path):
+def test_a_refused_resume_says_what_changed_and_touches_nothing(
+    fake_train, options, copy, tmp_path
+):
     rewind(copy, 2)
     model = shutil.copytree(locate("example:reverse"), tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
@@ -110,32 +137,47 @@ def test_a_refused_resume_says_what_changed_and_touches_nothing(train, options, 
         ({"model__path": model}, r"model.path: other rope_theta \(10000.0 -> 5.0\)"),
     ]:
         with pytest.raises(InputError, match=message):
-            train(**options | change)
+            fake_train(**options | change)
     assert copy.contents() == before
 
 
-def test_a_newer_format_is_refused(train, options, copy):
+def test_each_host_receives_the_carried_samples_once(copy):
+    file = copy.path / "checkpoints/4/state/metadata"
+    state = json.loads(file.read_text())
+    size = 1_000_000
+    state["collector"]["running"] = ["x" * size]
+    file.write_text(json.dumps(state))
+
+    def read(hosts):
+        return Workdir(locate(str(copy.path)), hosts).read_checkpoint(), hosts.received_bytes
+
+    for received, received_bytes in fakes.on_hosts(4, read):
+        assert received.collector == state["collector"]
+        assert size < received_bytes < 1.5 * size
+
+
+def test_a_newer_format_is_refused(fake_train, options, copy):
     file = copy.path / "checkpoints" / "4" / "state" / "metadata"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="format version 99"):
-        train(**options)
+        fake_train(**options)
 
 
-def test_a_damaged_checkpoint_is_named_and_no_record_is_lost(train, options, copy):
-    shutil.rmtree(copy.path / "checkpoints" / "4" / "weights")
-    before = copy.contents()
+def test_a_damaged_checkpoint_is_named_and_no_record_is_lost(train, options, real_copy):
+    shutil.rmtree(real_copy.path / "checkpoints" / "4" / "weights")
+    before = real_copy.contents()
     with pytest.raises(InputError, match=r"Cannot read the checkpoint .*checkpoints/4"):
         train(**options | {"run__max_epochs": 3})
-    assert copy.contents() == before
+    assert real_copy.contents() == before
 
 
-def test_a_folder_of_something_else_is_not_overwritten(train, tmp_path):
+def test_a_folder_of_something_else_is_not_overwritten(fake_train, tmp_path):
     shutil.copytree(locate("example:reverse"), tmp_path / "run")
     with pytest.raises(InputError, match="not a jaxrl run"):
-        train()
+        fake_train()
 
 
-def test_a_failed_restore_is_not_blamed_on_the_checkpoint(train, options, copy, monkeypatch):
+def test_a_failed_restore_is_not_blamed_on_the_checkpoint(train, options, real_copy, monkeypatch):
     lost_peer = mock.Mock(side_effect=ValueError("UNKNOWN: Connection closed by peer"))
     monkeypatch.setattr("orbax.checkpoint.Checkpointer.restore", lost_peer)
     with pytest.raises(ValueError, match="closed by peer") as raised:
@@ -143,9 +185,9 @@ def test_a_failed_restore_is_not_blamed_on_the_checkpoint(train, options, copy, 
     assert not isinstance(raised.value, InputError)
 
 
-def test_a_finished_run_makes_a_lost_last_checkpoint_again(train, options, unbroken, copy):
+def test_a_finished_run_makes_a_lost_last_checkpoint_again(fake_train, options, unbroken, copy):
     shutil.rmtree(copy.path / "checkpoints" / "4")
-    assert_identical(train(**options), unbroken)
+    assert_identical(fake_train(**options), unbroken)
 
 
 @pytest.mark.parametrize("name", [pytest.param("sgd", marks=pytest.mark.slow), "adafactor"])

@@ -1,145 +1,360 @@
-"""No setting is accepted and then ignored."""
+"""No setting is accepted and then ignored.
 
+Each case observes the cheapest thing that its setting must change, with the setting and without.
+An observation holds results only, and never the config.
+"""
+
+import contextlib
 import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from jaxrl.config.parse import SETTINGS
-from jaxrl.learning.packing import Batch
-from tests import helpers
+from jaxrl.config.parse import SETTINGS, parse
+from jaxrl.distributed.hosts import HostGroup
+from jaxrl.errors import InputError, RunError
+from jaxrl.metrics.progress import Progress
+from jaxrl.models import lora
+from jaxrl.run.prepare import prepare
+from jaxrl.storage.paths import locate
+from jaxrl.trainer.loss import Outputs
+from jaxrl.trainer.sequence import TrainSequence
+from tests import fakes, helpers
+from tests.helpers import agent, reward
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
-BASE = {
-    "data__eval": "example:reverse/eval.jsonl",
+
+# What is observed. Each function takes changes to the tiny run's settings, and a new folder.
+
+
+def fake_run(changes, folder):
+    """The records of a whole run around the fake engine."""
+    run = fakes.train(folder, **changes)
+    return run.metrics, run.samples, run.evaluations, run.saved_steps
+
+
+def outcome(changes, folder):
+    """Whether a run around the fake engine ends well, and if not by which kind of error."""
+    try:
+        return fakes.train(folder, **changes).summary
+    except (InputError, RunError) as error:
+        return type(error)
+
+
+@contextlib.contextmanager
+def built(changes, devices=1):
+    """The real parts of a run, with nothing loaded or compiled."""
+    with helpers.only_devices(devices), contextlib.ExitStack() as stack:
+        config = parse({}, helpers.settings(**changes))
+        yield prepare(config, None, HostGroup(), Progress(enabled=False), stack)
+
+
+def prompts(changes, _):
+    with built(changes) as parts:
+        return [(draw.prompt.tokens, draw.prompt.answer) for draw in parts.collector.source.take(3)]
+
+
+def layout(changes, _):
+    """How the work is laid out on eight devices."""
+    with built(changes, devices=8) as parts:
+        trainer = parts.engine.trainer
+        sampler = parts.engine.sampler
+        return (
+            dict(trainer.model.mesh.shape),
+            dict(sampler.runner.mesh.shape),
+            sampler.sizes,
+            trainer.sizer.expected_shapes,
+            trainer.model.kernels,
+        )
+
+
+def trained_shapes(changes, _):
+    with built(changes) as parts:
+        return {name: x.shape for name, x in parts.engine.trainer.model.abstract_trained.items()}
+
+
+def starting_params(changes, _):
+    with built(changes) as parts:
+        params = parts.engine.trainer.model.starting_params()
+        return {name: np.asarray(param).tobytes() for name, param in params.items()}
+
+
+def noise(abstract, seed=0):
+    generator = np.random.default_rng(seed)
+    return {name: generator.normal(0, 0.3, x.shape).astype(x.dtype) for name, x in abstract.items()}
+
+
+def sampled_tokens(changes, _):
+    """One collection by the real sampler."""
+    with built(changes) as parts:
+        parts.rollout.set_params(noise(parts.engine.trainer.model.abstract_params), 0)
+        groups = parts.collector.collect(parts.rollout, 0).accepted
+        return [sample.tokens.tolist() for group in groups for sample in group.trajectories]
+
+
+def evaluation(changes, _):
+    """One evaluation by the real sampler."""
+    with built(changes) as parts:
+        return parts.evaluator.evaluate(noise(parts.engine.trainer.model.abstract_params), 0)
+
+
+def logprobs(changes, _):
+    """One forward pass by the real trainer."""
+    with built(changes) as parts:
+        trainer = parts.engine.trainer
+        sequence = TrainSequence(prompt_tokens=[1, 3], tokens=[4, 5, 6])
+        return trainer.forward([sequence], noise(trainer.model.abstract_params))[0].tolist()
+
+
+def recomputes_layers(changes, _):
+    with built(changes) as parts:
+        trainer = parts.engine.trainer
+        program = trainer.programs(trainer.sizer.expected_shapes[0])["forward"]
+        return "prevent_cse" in str(program.function.trace(*program.arguments).jaxpr)
+
+
+def losses(changes, _):
+    """The algorithm's own loss of two sequences that are far from the old policy."""
+    with built(changes) as parts:
+        loss = parts.engine.algorithm.loss
+    generator = np.random.default_rng(0)
+    shape = (1, 64)
+    fields = {name: generator.normal(0, 1, shape).astype(np.float32) for name in loss.field_types}
+    fields["has_old_logprobs"] = np.ones(shape, bool)
+    fields["is_stale"] = np.arange(64)[None] % 2 == 0
+    outputs = Outputs(
+        logprobs=np.zeros(shape, np.float32),
+        entropy=np.ones(shape, np.float32),
+        segment=1 + np.arange(64)[None] // 32,
+        loss_mask=np.ones(shape, bool),
+    )
+    return np.asarray(loss(outputs, fields)[0]).tolist()
+
+
+def updated_params(changes, _):
+    """Two updates of a small adapter by the real optimizer."""
+    with built(changes | {"model__lora_rank": 1, "model__lora_targets": ["q_proj"]}) as parts:
+        trainer = parts.engine.trainer
+    abstract = trainer.model.abstract_trained
+    shardings = {name: like.sharding for name, like in abstract.items()}
+    params = jax.device_put(noise(abstract), shardings)
+    state = trainer.optimizer.init(params)
+    for seed, norm in ((1, 0.5), (2, 0.9)):
+        gradients = jax.device_put(noise(abstract, seed), shardings)
+        params, state = trainer.optimizer.apply(gradients, state, params, norm, 0.1)
+    return {name: np.asarray(param).tolist() for name, param in params.items()}
+
+
+# The cases. A path that begins with "files/" is one that the `files` fixture makes.
+
+
+@dataclass(frozen=True)
+class Case:
+    observe: object
+    value: object
+    context: dict = field(default_factory=dict)
+    """The other settings, with which this one has an effect."""
+
+
+RUN = {
+    "data__eval": "files/rows.jsonl",
     "rollout__prompts_per_step": 5,
     "optimizer__passes_per_step": 2,
-    "optimizer__learning_rate": 0.01,
     "optimizer__decay": "linear",
-    "eval__temperature": 1.0,
     "checkpoint__every_steps": 1,
 }
-CHANGES = {
-    "run.seed": 1,
-    "run.max_steps": 1,
-    "model.dtype": "bfloat16",
-    "data.train": "example:reverse/train.jsonl",
-    "data.eval": None,
-    "data.prompt_key": "answer",
-    "data.answer_key": "prompt",
-    "data.shuffle": False,
-    "data.system_prompt": "7",
-    "data.prompt_template": "7{prompt}",
-    "model.lora_rank": 2,
-    "rollout.stop_strings": ["1"],
-    "rollout.prompts_per_step": 4,
-    "rollout.samples_per_prompt": 3,
-    "rollout.max_new_tokens": 7,
-    "rollout.temperature": 0.5,
-    "rollout.top_p": 0.5,
-    "rollout.top_k": 2,
-    "rollout.slots_per_replica": 2,
-    "rollout.cache_tokens_per_replica": 48,
-    "reward.functions": "exact",
-    "reward.weights": [2],
-    "algorithm.advantage": "group_mean",
-    "algorithm.aggregation": "token_mean",
-    "algorithm.clip_low": 0.01,
-    "algorithm.clip_high": 0.01,
-    "algorithm.kl_weight": 1,
-    "algorithm.entropy_weight": 1,
-    "algorithm.name": "dr_grpo",
-    "algorithm.surrogate": "cispo",
-    "algorithm.dual_clip": 1.01,
-    "algorithm.mask_truncated": True,
-    "algorithm.overlong_tokens": 4,
-    "rollout.prompts_in_flight": 7,
-    "rollout.group_filter": helpers.own("keep_odd_draws"),
-    "optimizer.function": "optax:sgd",
-    "optimizer.minibatches_per_step": 2,
-    "optimizer.learning_rate": 0.02,
-    "optimizer.warmup_updates": 2,
-    "optimizer.decay": "cosine",
-    "optimizer.decay_updates": 9,
-    "optimizer.final_rate_fraction": 0.5,
-    "optimizer.beta1": 0.1,
-    "optimizer.beta2": 0.1,
-    "optimizer.epsilon": 0.1,
-    "optimizer.weight_decay": 1,
-    "optimizer.max_grad_norm": 1e-7,
-    "optimizer.passes_per_step": 1,
-    "optimizer.micro_batch_tokens_per_shard": 32,
-    "eval.every_steps": 1,
-    "eval.temperature": 0,
-    "eval.samples_per_prompt": 2,
-    "checkpoint.every_steps": None,
-    "checkpoint.keep": 1,
-    "log.samples": False,
+ASYNCHRONOUS = {
+    "rollout__samples_per_prompt": 2,
+    "rollout__max_new_tokens": 12,
+    "rollout__prompts_in_flight": 6,
+    "rollout__round_tokens": 1,
+    "run__max_steps": 8,
 }
+ROWS = {"data__train": "files/rows.jsonl", "data__shuffle": False}
+BAD_ROWS = ROWS | {"reward__functions": reward("unless_bad_row")}
+CHAT = {"model__path": "files/chat"}
+AGENT = CHAT | agent("talk") | {"rollout__max_context_tokens": 96, "run__max_steps": 1}
+LORA = {"model__lora_rank": 2}
+TEACHER = {"algorithm__name": "distill", "algorithm__teacher_path": "files/weights"}
+
+CASES = {
+    "run.seed": Case(fake_run, 1, RUN),
+    "run.max_steps": Case(fake_run, 1, RUN),
+    "run.max_epochs": Case(fake_run, 1, ROWS | {"rollout__prompts_per_step": 5}),
+    "model.path": Case(prompts, "files/chat"),
+    "model.random_weights": Case(starting_params, False, {"model__path": "files/weights"}),
+    "model.dtype": Case(logprobs, "bfloat16"),
+    "model.kernels": Case(layout, "xla"),
+    "model.remat": Case(recomputes_layers, True),
+    "model.lora_rank": Case(trained_shapes, 3, LORA),
+    "model.lora_alpha": Case(logprobs, 1, LORA),
+    "model.lora_targets": Case(trained_shapes, ["q_proj"], LORA),
+    "model.lora_path": Case(starting_params, "files/adapter", LORA),
+    "model.template_arguments": Case(prompts, {"mark": 9}, CHAT),
+    "data.train": Case(prompts, "example:reverse/train.jsonl"),
+    "data.eval": Case(fake_run, None, RUN),
+    "data.prompt_key": Case(prompts, "answer"),
+    "data.answer_key": Case(prompts, "prompt"),
+    "data.system_prompt": Case(prompts, "7"),
+    "data.prompt_template": Case(prompts, "7{prompt}"),
+    "data.shuffle": Case(prompts, False),
+    "data.max_prompt_tokens": Case(prompts, 4, ROWS | {"data__long_prompts": "drop"}),
+    "data.long_prompts": Case(outcome, "drop", ROWS | {"data__max_prompt_tokens": 4}),
+    "rollout.prompts_per_step": Case(fake_run, 4, RUN),
+    "rollout.samples_per_prompt": Case(fake_run, 3, RUN),
+    "rollout.max_new_tokens": Case(fake_run, 7, RUN),
+    "rollout.temperature": Case(sampled_tokens, 0.5),
+    "rollout.top_p": Case(sampled_tokens, 0.5),
+    "rollout.top_k": Case(sampled_tokens, 2),
+    "rollout.stop_strings": Case(sampled_tokens, list("12345")),
+    "rollout.slots_per_replica": Case(layout, 2),
+    "rollout.cache_tokens_per_replica": Case(layout, 480),
+    "rollout.prompts_in_flight": Case(fake_run, 7, RUN),
+    "rollout.round_tokens": Case(fake_run, 8, ASYNCHRONOUS),
+    "rollout.max_staleness_updates": Case(fake_run, 2, ASYNCHRONOUS),
+    "rollout.drop_uniform_groups": Case(outcome, True, {"reward__functions": reward("constant")}),
+    "rollout.group_filter": Case(fake_run, helpers.own("keep_odd_draws"), RUN),
+    "rollout.max_refills": Case(fake_run, 0, BAD_ROWS),
+    "rollout.agent": Case(fake_run, agent("once")["rollout__agent"], AGENT),
+    "rollout.max_turns": Case(outcome, 1, AGENT),
+    "rollout.max_context_tokens": Case(outcome, 8, AGENT),
+    "reward.functions": Case(fake_run, reward("odd"), RUN),
+    "reward.weights": Case(fake_run, [2], RUN),
+    "reward.answer_pattern": Case(
+        fake_run, r"\d", ROWS | {"reward__functions": "regex", "reward__answer_pattern": "never"}
+    ),
+    "reward.format_pattern": Case(fake_run, ".*", {"reward__functions": "format"}),
+    "reward.max_unscored_share": Case(outcome, 0, BAD_ROWS),
+    "algorithm.name": Case(fake_run, "dr_grpo", RUN),
+    "algorithm.advantage": Case(fake_run, "group_mean", RUN),
+    "algorithm.aggregation": Case(fake_run, "token_mean", RUN),
+    "algorithm.normaliser_tokens": Case(fake_run, 3, {"algorithm__name": "dr_grpo"}),
+    "algorithm.mask_truncated": Case(fake_run, True, RUN),
+    "algorithm.overlong_tokens": Case(fake_run, 4, RUN),
+    "algorithm.overlong_penalty": Case(fake_run, 0.5, {"algorithm__overlong_tokens": 4}),
+    "algorithm.surrogate": Case(losses, "cispo"),
+    "algorithm.clip_low": Case(losses, 0.01),
+    "algorithm.clip_high": Case(losses, 0.01),
+    "algorithm.dual_clip": Case(losses, 1.01),
+    "algorithm.correction": Case(losses, "truncate"),
+    "algorithm.correction_level": Case(losses, "sequence"),
+    "algorithm.correction_high": Case(losses, 1.5),
+    "algorithm.correction_low": Case(losses, 0.1, {"algorithm__correction": "mask"}),
+    "algorithm.kl_weight": Case(losses, 2, {"algorithm__kl_weight": 1}),
+    "algorithm.kl_estimator": Case(losses, "k2", {"algorithm__kl_weight": 1}),
+    "algorithm.entropy_weight": Case(losses, 1),
+    "algorithm.teacher_path": Case(losses, "files/weights"),
+    "algorithm.teacher_weight": Case(losses, 2, TEACHER),
+    "optimizer.function": Case(updated_params, "optax:sgd"),
+    "optimizer.beta1": Case(updated_params, 0.1),
+    "optimizer.beta2": Case(updated_params, 0.1),
+    "optimizer.epsilon": Case(updated_params, 0.1),
+    "optimizer.weight_decay": Case(updated_params, 1),
+    "optimizer.max_grad_norm": Case(updated_params, 0.1),
+    "optimizer.learning_rate": Case(fake_run, 0.02, RUN),
+    "optimizer.warmup_updates": Case(fake_run, 2, RUN),
+    "optimizer.decay": Case(fake_run, "cosine", RUN),
+    "optimizer.decay_updates": Case(fake_run, 9, RUN),
+    "optimizer.final_rate_fraction": Case(fake_run, 0.5, RUN),
+    "optimizer.minibatches_per_step": Case(fake_run, 2, RUN),
+    "optimizer.passes_per_step": Case(fake_run, 1, RUN),
+    "optimizer.micro_batch_tokens_per_shard": Case(layout, 32),
+    "eval.every_steps": Case(fake_run, 1, RUN),
+    "eval.temperature": Case(evaluation, 1.0, {"data__eval": "files/rows.jsonl"}),
+    "eval.samples_per_prompt": Case(fake_run, 2, RUN),
+    "checkpoint.every_steps": Case(fake_run, None, RUN),
+    "checkpoint.every_seconds": Case(fake_run, 1e-9),
+    "checkpoint.keep": Case(fake_run, 1, RUN),
+    "mesh.data": Case(layout, 2),
+    "mesh.fsdp": Case(layout, 2, {"mesh__data": -1}),
+    "mesh.tensor": Case(layout, 2),
+    "mesh.sampler_tensor": Case(layout, 2),
+    "log.samples": Case(fake_run, False, RUN),
+}
+# These take processes, a server, a profiler or a wait, which a test of their own has set up.
 TESTED_ELSEWHERE = {
-    "run.max_epochs": "run/test_limits.py",
-    "model.path": "models/test_loading.py",
-    "model.random_weights": "models/test_loading.py",
-    "model.kernels": "run/test_layouts.py",
-    "model.remat": "below",
-    **{f"model.lora_{x}": "models/test_against_transformers.py" for x in ("alpha", "path")},
-    "model.lora_targets": "learning/test_lora.py",
-    **dict.fromkeys(("model.template_arguments", "data.long_prompts"), "run/test_own_files.py"),
-    "log.profile_steps": "run/test_records.py",
-    "log.wandb_project": "run/test_own_files.py",
-    "reward.max_unscored_share": "run/test_limits.py",
-    **{f"reward.{x}_pattern": "rewards/test_built_in.py" for x in ("answer", "format")},
-    "checkpoint.every_seconds": "run/test_limits.py",
-    "data.max_prompt_tokens": "data/test_prompts.py",
-    "rollout.max_refills": "rollout/test_collector.py",
+    "rollout.endpoint": "run/test_episodes.py",
+    "rollout.agent_timeout_seconds": "run/test_episodes.py",
     "reward.timeout_seconds": "rewards/test_pool.py",
     "reward.workers_per_host": "rewards/test_pool.py",
-    **{
-        f"algorithm.correction{x}": "learning/test_loss.py" for x in ("", "_level", "_high", "_low")
-    },
-    "algorithm.kl_estimator": "learning/test_loss.py",
-    "algorithm.normaliser_tokens": "learning/test_presets.py",
-    "algorithm.overlong_penalty": "learning/test_advantages.py",
-    **{f"algorithm.teacher_{x}": "run/test_distillation.py" for x in ("path", "weight")},
-    **{
-        f"rollout.{x}": "run/test_episodes.py"
-        for x in ("agent", "endpoint", "max_turns", "max_context_tokens", "agent_timeout_seconds")
-    },
-    "rollout.round_tokens": "run/test_asynchronous.py",
-    "rollout.max_staleness_updates": "rollout/test_collector.py",
-    "rollout.drop_uniform_groups": "rollout/test_collector.py",
-    **{f"mesh.{x}": "parallel/test_mesh.py" for x in ("data", "fsdp", "tensor", "sampler_tensor")},
+    "log.profile_steps": "run/test_records.py",
+    "log.wandb_project": "run/test_own_files.py",
 }
-
-
-def observe(run):
-    layout = json.loads((run.path / "config.json").read_text())["layout"]
-    return run.metrics, run.samples, run.evaluations, run.saved_steps, layout
 
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return observe(helpers.train(tmp_path_factory.mktemp("base"), **BASE))
+def files(tmp_path_factory):
+    """The folder that holds `files/`."""
+    folder = tmp_path_factory.mktemp("settings") / "files"
+    for name in ("chat", "weights", "adapter"):
+        shutil.copytree(locate("example:reverse"), folder / name)
+    rows = [{"prompt": "1" * n, "answer": str(n), "bad": n == 2} for n in (6, 2, 3, 1, 4)]
+    helpers.write_rows(folder / "rows.jsonl", rows)
+    template = "{{ mark }}{% for m in messages %}{{ m.content }}"
+    template += "{{ '</s>' if m.role == 'assistant' else '=' }}{% endfor %}"
+    (folder / "chat/chat_template.jinja").write_text(template)
+
+    base = helpers.model(helpers.config())
+    save_file(noise(base.abstract_params), folder / "weights/model.safetensors")
+    adapted = helpers.model(helpers.config(**LORA))
+    adapter = {lora.NAME_PREFIX + name: x for name, x in noise(adapted.abstract_trained).items()}
+    save_file(adapter, folder / "adapter" / lora.WEIGHTS_FILE)
+    description = lora.peft_config(adapted.network.lora, base=None)
+    (folder / "adapter" / lora.CONFIG_FILE).write_text(json.dumps(description))
+    return folder.parent
 
 
-def test_every_setting_is_listed():
-    assert CHANGES.keys() | TESTED_ELSEWHERE.keys() == SETTINGS.keys()
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    """What a case observes without its change. Many cases share one."""
+    observed = {}
+
+    def baseline(case):
+        key = (case.observe, repr(case.context))
+        if key not in observed:
+            observed[key] = case.observe(case.context, tmp_path_factory.mktemp("baseline"))
+        return observed[key]
+
+    return baseline
 
 
-def test_changing_nothing_changes_nothing(train, base):
-    assert observe(train(**BASE)) == base
+@pytest.fixture(autouse=True)
+def _find_the_files(files, monkeypatch):
+    monkeypatch.chdir(files)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_setting_changes_the_run(train, base, name):
-    assert observe(train(**BASE | {name.replace(".", "__"): CHANGES[name]})) != base
+def test_every_setting_is_listed_once():
+    assert sorted([*CASES, *TESTED_ELSEWHERE]) == sorted(SETTINGS)
+    for name, file in TESTED_ELSEWHERE.items():
+        assert name.partition(".")[2] in (Path(__file__).parents[1] / file).read_text(), name
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_setting_changes_something(baseline, tmp_path, name):
+    case = CASES[name]
+    changes = case.context | {name.replace(".", "__"): case.value}
+    assert case.observe(changes, tmp_path) != baseline(case)
+
+
+ONE_CASE_OF_EACH_KIND = {case.observe.__name__: case for case in CASES.values()}
+
+
+@pytest.mark.parametrize("kind", ONE_CASE_OF_EACH_KIND)
+def test_changing_nothing_changes_nothing(baseline, tmp_path, kind):
+    case = ONE_CASE_OF_EACH_KIND[kind]
+    assert case.observe(case.context, tmp_path) == baseline(case)
 
 
 @pytest.mark.parametrize("remat", [False, True])
 def test_remat_recomputes_the_layers(remat):
-    setup = helpers.setup(model__remat=remat)
-    batch = Batch(*np.ones((6, 1, 8), np.int32), *np.ones((3, 1, 8), np.float32))
-    traced = setup.gradients(np.array([4])).logprobs.trace(setup.model.abstract(setup.mesh), batch)
-    assert ("prevent_cse" in str(traced.jaxpr)) == remat
+    assert recomputes_layers({"model__remat": remat}, None) == remat
+
+
+def test_the_trainer_has_the_temperature_of_the_sampler():
+    assert logprobs({"rollout__temperature": 0.5}, None) != logprobs({}, None)

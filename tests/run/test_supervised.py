@@ -10,7 +10,7 @@ from jaxrl.storage.paths import locate
 from tests import helpers
 from tests.helpers import assert_identical, write_rows
 
-pytestmark = pytest.mark.usefixtures("shared_programs")
+pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
 # Like a thinking model's, it drops what an earlier reply has before its "0".
 TEMPLATE = (
@@ -84,11 +84,13 @@ def test_a_mesh_gives_the_same_run(train, options, unbroken):
 @pytest.mark.pod
 @pytest.mark.slow
 def test_two_processes_distil_from_its_workdir_into_one_of_its_checkpoints(
-    train, hosts, unbroken, tmp_path
+    train, fork_hosts, unbroken, tmp_path
 ):
     options = {"model__path": unbroken.path / "checkpoints/1", "model__random_weights": False}
     options |= {"algorithm__name": "distill", "algorithm__teacher_path": unbroken.path}
-    helpers.finish_all(hosts(2, "train", f"--workdir={tmp_path}/two", *helpers.flags(**options)))
+    helpers.finish_all(
+        fork_hosts(2, "train", f"--workdir={tmp_path}/two", *helpers.flags(**options))
+    )
     helpers.assert_same_to_rounding(helpers.Folder(tmp_path / "two"), train(**options))
 
 
@@ -97,7 +99,7 @@ def test_the_loss_is_that_of_transformers_on_the_same_masks(train, options, unbr
     run = train(**options | {"run__max_steps": 1})
     assert main.run(["export", f"--workdir={run.path}", f"--output={tmp_path}/out"]) == 0
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
-    tokenizer = helpers.setup().tokenizer
+    tokenizer = helpers.model(helpers.config()).tokenizer
     ids = {tokenizer.decode([i]): i for i in range(3, 14)} | {"^": 1, "$": 2}
 
     def loss(counts):
@@ -121,12 +123,11 @@ def test_eval_and_sample_work_on_its_workdir(unbroken, capsys):
 
 
 @pytest.mark.parametrize("step", [None, 1])
-def test_an_rl_run_starts_from_its_workdir_or_a_checkpoint(train, options, unbroken, step):
+def test_an_rl_run_starts_from_its_workdir_or_a_checkpoint(train, unbroken, step):
     path = unbroken.path / "checkpoints" / str(step) if step else unbroken.path
     start = {"model__path": path, "model__random_weights": False, "algorithm__kl_weight": 0.1}
-    expected = train("sft", **options | {"run__max_steps": step}) if step else unbroken
-    weights = helpers.setup(**start).starting_weights()
-    for name, weight in expected.arrays().items():
+    weights = helpers.model(helpers.config(**start)).starting_params()
+    for name, weight in unbroken.arrays(step=step).items():
         np.testing.assert_array_equal(weights[name], weight)
     if not step:
         assert train(**start).column("train/kl")[0] == 0

@@ -6,11 +6,13 @@ tokens up to there. A token is a function of that hash. So a stale or overwritte
 
 import collections
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
 
 from jaxrl.sampler.runner import Sampled
+from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sampling import Truncation
 from jaxrl.sampler.sizes import SamplerSizes
 
@@ -53,6 +55,15 @@ def expected_reply(request, version, stop_odds):
         gained.append(next_token(state, request.sample_index, position, stop_odds))
         state = hash((state, gained[-1]))
     return gained
+
+
+def sampler(runner, stop_strings=None):
+    """The real sampler around a made-up runner. Its parameters are a number."""
+    model = SimpleNamespace(place=lambda params: params, make_room=lambda: None)
+    with mock.patch("jaxrl.sampler.sampler.build_runner", return_value=runner):
+        made = Sampler(model, demand=mock.sentinel.demand)
+    made._stop_strings = stop_strings
+    return made
 
 
 class Runner:
@@ -108,7 +119,9 @@ class Runner:
                 counts[row] += 1
                 stopped[row] = chosen[row, step] == STOP
                 tokens[row] = -1 if stopped[row] else chosen[row, step]
-        return tokens, Sampled(chosen, counts, stopped, {"logprobs": -chosen.astype(np.float32)})
+        return tokens, Sampled(
+            chosen, counts, stopped, {"sampled_logprobs": -chosen.astype(np.float32)}
+        )
 
     def _forward(self, pool, version, batch, tokens, positions):
         """Write each token's hash, and check that it then reads all those before it, once each."""

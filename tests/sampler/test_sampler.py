@@ -4,12 +4,14 @@ import dataclasses
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 from jaxrl.errors import InputError, RunError
+from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sequence import Request
 from jaxrl.sampler.sizes import Sizer
 from jaxrl.storage.paths import locate
@@ -21,14 +23,18 @@ PROMPTS = [[1, 3, 4], [1], [1, *[5, 6, 7] * 45], [1, 8, 2, 0, 9], [1, 3, 4]]
 LONGEST = max(map(len, PROMPTS))
 
 
-def make(stop_ids=(2,), group_size=4, **settings):
-    setup = helpers.setup(**settings)
-    setup.tokenizer.stop_ids = stop_ids
-    return setup, setup.sampler(setup.demand(len(PROMPTS), group_size, LONGEST))
+def make(stop_ids=(2,), group_size=4, devices=1, **settings):
+    """A config with its model, and a sampler for them."""
+    config = helpers.config(**settings)
+    model = helpers.model(config, devices)
+    model.tokenizer.stop_ids = stop_ids
+    case = SimpleNamespace(config=config, model=model)
+    return case, helpers.sampler(config, model, PROMPTS, group_size)
 
 
-def sample(setup, sampler, weights=None, prompts=PROMPTS, group_size=4):
-    return helpers.sample(setup, prompts, group_size, weights, sampler)
+def sample(case, sampler, params=None, prompts=PROMPTS, group_size=4):
+    params = params or case.model.starting_params()
+    return helpers.sample(case.config, sampler, params, prompts, group_size)
 
 
 def change_sizes(monkeypatch, **changes):
@@ -42,43 +48,45 @@ def tokens_of(responses):
     return [r.tokens.tolist() for r in responses]
 
 
-def assert_plain_logprobs(setup, weights, prompt, response, temperature=1.0):
+def assert_plain_logprobs(case, params, prompt, response, temperature=1.0):
     sequence = np.zeros(256, int)
     sequence[: len(prompt) + len(response.tokens)] = [*prompt, *response.tokens]
-    plain = plain_logprobs(setup.model.spec, weights, sequence, temperature)
+    plain = plain_logprobs(case.model.spec, params, sequence, temperature)
     plain = np.asarray(plain)[len(prompt) - 1 :][: len(response.tokens)]
     picked = plain[range(len(plain)), response.tokens]
-    np.testing.assert_allclose(response.logprobs, picked, atol=1e-5)
-    np.testing.assert_allclose(response.entropies, -(np.exp(plain) * plain).sum(-1), atol=1e-5)
+    np.testing.assert_allclose(response.fields["sampled_logprobs"], picked, atol=1e-5)
+    np.testing.assert_allclose(
+        response.fields["entropies"], -(np.exp(plain) * plain).sum(-1), atol=1e-5
+    )
 
 
 plain_logprobs = jax.jit(helpers.plain_logprobs, static_argnums=0)
 
 
 def test_logprobs_are_the_plain_models_at_the_temperature_and_ignore_top_p():
-    setup, sampler = make(
+    case, sampler = make(
         rollout__temperature=0.7,
         rollout__top_p=0.8,
         rollout__max_new_tokens=40,
         rollout__slots_per_replica=5,
     )
-    weights = setup.starting_weights()
-    for response in sample(setup, sampler, weights):
-        assert_plain_logprobs(setup, weights, PROMPTS[response.sample_index // 4], response, 0.7)
+    params = case.model.starting_params()
+    for response in sample(case, sampler, params):
+        assert_plain_logprobs(case, params, PROMPTS[response.sample_index // 4], response, 0.7)
 
 
 def test_a_response_longer_than_a_page_and_a_dispatch():
-    setup, sampler = make(stop_ids=(), group_size=1, rollout__max_new_tokens=200)
-    weights = setup.starting_weights()
-    (response,) = sample(setup, sampler, weights, PROMPTS[:1], 1)
+    case, sampler = make(stop_ids=(), group_size=1, rollout__max_new_tokens=200)
+    params = case.model.starting_params()
+    (response,) = sample(case, sampler, params, PROMPTS[:1], 1)
     assert (len(response.tokens), response.stop_reason) == (200, "length")
-    assert_plain_logprobs(setup, weights, PROMPTS[0], response)
+    assert_plain_logprobs(case, params, PROMPTS[0], response)
 
 
 @pytest.fixture(scope="module")
 def baseline():
-    setup, sampler = make(rollout__max_new_tokens=40)
-    return setup, sampler, sample(setup, sampler, setup.starting_weights())
+    case, sampler = make(rollout__max_new_tokens=40)
+    return case, sampler, sample(case, sampler, case.model.starting_params())
 
 
 @pytest.mark.parametrize(
@@ -90,8 +98,8 @@ def baseline():
     ],
 )
 def test_slots_and_replicas_change_no_token(baseline, layout):
-    setup, sampler = make(rollout__max_new_tokens=40, **layout)
-    assert tokens_of(sample(setup, sampler, setup.starting_weights())) == tokens_of(baseline[2])
+    case, sampler = make(rollout__max_new_tokens=40, **layout)
+    assert tokens_of(sample(case, sampler, case.model.starting_params())) == tokens_of(baseline[2])
 
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
@@ -103,7 +111,9 @@ def test_an_accelerators_buckets_and_lookahead_give_the_same_samples(monkeypatch
     responses = sample(*make(**settings, devices=2, model__kernels=kernels))
     assert tokens_of(responses) == tokens_of(expected)
     for ours, theirs in zip(responses, expected, strict=True):
-        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
+        np.testing.assert_allclose(
+            ours.fields["sampled_logprobs"], theirs.fields["sampled_logprobs"], atol=1e-5
+        )
 
 
 @pytest.mark.parametrize("has_windows", [False, True])
@@ -117,10 +127,10 @@ def test_a_pool_for_one_longest_sequence_gives_the_samples_of_a_large_one(tmp_pa
             json.dumps(config | {"num_hidden_layers": 3, "head_dim": 8})
         )
         settings["model__path"] = model
-    setup, large = make(**settings)
-    expected = sample(setup, large)
-    setup, small = make(**settings, rollout__cache_tokens_per_replica=LONGEST + 100)
-    assert tokens_of(sample(setup, small)) == tokens_of(expected)
+    case, large = make(**settings)
+    expected = sample(case, large)
+    case, small = make(**settings, rollout__cache_tokens_per_replica=LONGEST + 100)
+    assert tokens_of(sample(case, small)) == tokens_of(expected)
     assert large.counts.preemptions == 0 < small.counts.preemptions
     assert len(small.sizes.windows) == (3 if has_windows else 1)
     with pytest.raises(InputError, match=r"rollout\.cache_tokens_per_replica=235 cannot hold the"):
@@ -138,10 +148,11 @@ def test_what_an_unwritten_pool_holds_changes_no_token(monkeypatch):
 
 def test_no_shape_depends_on_the_longest_prompt_or_on_the_limit():
     def shapes(longest_prompt, max_new_tokens):
-        setup = helpers.setup(
+        config = helpers.config(
             rollout__max_new_tokens=max_new_tokens, rollout__cache_tokens_per_replica=1024
         )
-        programs = setup.sampler(setup.demand(4, 4, longest_prompt)).programs()
+        prompts = [[1] * longest_prompt] * 4
+        programs = helpers.sampler(config, helpers.model(config), prompts, 4).programs()
         return {name: program.arguments for name, program in programs.items()}
 
     assert shapes(3, 4) == shapes(700, 200)
@@ -157,14 +168,14 @@ def test_no_collective_in_the_decode_loop_joins_two_replicas():
 
 
 def test_members_and_later_draws_of_one_prompt_all_differ():
-    setup, sampler = make(stop_ids=(), group_size=8, rollout__max_new_tokens=16)
-    answers = tokens_of(sample(setup, sampler, setup.starting_weights(), PROMPTS[:1] * 2, 8))
+    case, sampler = make(stop_ids=(), group_size=8, rollout__max_new_tokens=16)
+    answers = tokens_of(sample(case, sampler, case.model.starting_params(), PROMPTS[:1] * 2, 8))
     assert len(set(map(tuple, answers))) == 16
 
 
 def test_every_stop_token_ends_a_sample_and_is_its_last():
-    setup, sampler = make(stop_ids=(2, 5))
-    responses = sample(setup, sampler, setup.starting_weights())
+    case, sampler = make(stop_ids=(2, 5))
+    responses = sample(case, sampler, case.model.starting_params())
     for r in responses:
         assert not {2, 5} & set(r.tokens[:-1])
         assert r.stop_reason == ("stop" if r.tokens[-1] in (2, 5) else "length")
@@ -173,67 +184,69 @@ def test_every_stop_token_ends_a_sample_and_is_its_last():
 
 
 def test_greedy_tokens_do_not_depend_on_the_batch():
-    setup, sampler = make(stop_ids=(), group_size=1, rollout__temperature=0)
-    weights = setup.starting_weights()
-    firsts = [tokens_of(sample(setup, sampler, weights, PROMPTS[:n], 1))[0] for n in (1, 2, 3)]
+    case, sampler = make(stop_ids=(), group_size=1, rollout__temperature=0)
+    params = case.model.starting_params()
+    firsts = [tokens_of(sample(case, sampler, params, PROMPTS[:n], 1))[0] for n in (1, 2, 3)]
     assert firsts == [firsts[0]] * 3
     assert len(firsts[0]) == 8
 
 
-def test_nothing_of_old_weights_survives(baseline):
-    setup, sampler, _ = baseline
-    other = setup.model.random_weights(setup.abstract_weights, seed=1)
-    assert_plain_logprobs(setup, other, PROMPTS[0], sample(setup, sampler, other)[0])
+def test_nothing_of_old_params_survives(baseline):
+    case, sampler, _ = baseline
+    other = case.model.network.random_params(case.model.abstract_params, seed=1)
+    assert_plain_logprobs(case, other, PROMPTS[0], sample(case, sampler, other)[0])
 
 
 def test_a_model_that_gives_nan_stops_the_run(baseline):
-    setup, sampler, _ = baseline
+    case, sampler, _ = baseline
     with pytest.raises(RunError, match="not finite"):
-        sample(setup, sampler, jax.tree.map(lambda w: w * np.nan, setup.starting_weights()))
+        sample(case, sampler, jax.tree.map(lambda w: w * np.nan, case.model.starting_params()))
 
 
 @pytest.mark.parametrize("layout", [{}, {"rollout__slots_per_replica": 3, "devices": 2}])
 def test_a_stop_string_ends_a_response_at_the_token_that_completes_it(layout):
     strings, options = ["12", "3=", "777"], {"stop_ids": (), "rollout__max_new_tokens": 70}
-    setup, sampler = make(**options)
-    weights, decode = setup.starting_weights(), setup.tokenizer.decode
+    case, sampler = make(**options)
+    params, decode = case.model.starting_params(), case.model.tokenizer.decode
     expected = []
-    for tokens in tokens_of(sample(setup, sampler, weights)):
+    for tokens in tokens_of(sample(case, sampler, params)):
         ends = (n for n in range(71) if any(s in decode(tokens[:n]) for s in strings))
         expected.append(tokens[: next(ends, None)])
     assert {min(len(tokens) // 17, 1) for tokens in expected} == {0, 1}
 
-    setup, sampler = make(rollout__stop_strings=strings, **options, **layout)
-    responses = sample(setup, sampler, setup.starting_weights())
+    case, sampler = make(rollout__stop_strings=strings, **options, **layout)
+    responses = sample(case, sampler, case.model.starting_params())
     assert tokens_of(responses) == expected
     for r in responses:
-        assert len(r.logprobs) == len(r.tokens)
-        assert (r.stop_reason == "stop") == setup.tokenizer.completion(r.tokens.tolist()).endswith(
-            tuple(strings)
-        )
+        assert len(r.fields["sampled_logprobs"]) == len(r.tokens)
+        assert (r.stop_reason == "stop") == case.model.tokenizer.completion(
+            r.tokens.tolist()
+        ).endswith(tuple(strings))
 
 
-def in_rounds(setup, sampler, weights_of_rounds, tokens):
-    """A round with None for its weights keeps the cache. Gives (tokens, logprobs) by sample."""
+def in_rounds(case, sampler, params_of_rounds, tokens):
+    """A round with None for its params keeps the cache. Gives (tokens, logprobs) by sample."""
     so_far = {i: (np.zeros(0, int), np.zeros(0)) for i in range(len(PROMPTS) * 4)}
     left = set(so_far)
     while left:
-        if weights := next(weights_of_rounds, None):
-            sampler.set_params(weights, 0)
+        if params := next(params_of_rounds, None):
+            sampler.set_params(params, 0)
         requests = [
             Request(
                 sample_index=index,
                 prompt=PROMPTS[index // 4],
-                params=setup.rollout_params,
+                params=rollout_params(case.config),
                 reply=so_far[index][0].tolist(),
                 budget=tokens,
                 group=index // 4,
             )
             for index in sorted(left)
         ]
-        for gain in (output.as_response() for new in sampler.generate(requests) for output in new):
+        for gain in (output for new in sampler.generate(requests) for output in new):
             index = gain.sample_index
-            so_far[index] = tuple(map(np.append, so_far[index], (gain.tokens, gain.logprobs)))
+            so_far[index] = tuple(
+                map(np.append, so_far[index], (gain.tokens, gain.fields["sampled_logprobs"]))
+            )
             left -= {index} if gain.stop_reason else set()
     return list(so_far.values())
 
@@ -247,23 +260,26 @@ def in_rounds(setup, sampler, weights_of_rounds, tokens):
 )
 def test_rounds_and_rebuilt_caches_change_no_token(layout, keeps_caches):
     options = {"stop_ids": (), "rollout__max_new_tokens": 150, "rollout__stop_strings": ["123"]}
-    setup, sampler = make(**options, **layout)
-    weights = setup.starting_weights()
-    whole = sample(setup, sampler, weights)
+    case, sampler = make(**options, **layout)
+    params = case.model.starting_params()
+    whole = sample(case, sampler, params)
     assert {r.stop_reason for r in whole} == {"stop", "length"}
-    rounds = in_rounds(setup, sampler, iter([weights] * (1 if keeps_caches else 4)), 45)
+    rounds = in_rounds(case, sampler, iter([params] * (1 if keeps_caches else 4)), 45)
     for (tokens, logprobs), response in zip(rounds, whole, strict=True):
         assert tokens.tolist() == response.tokens.tolist()
-        np.testing.assert_allclose(logprobs, response.logprobs, atol=1e-5)
+        np.testing.assert_allclose(logprobs, response.fields["sampled_logprobs"], atol=1e-5)
 
 
-def test_a_carried_sample_goes_on_as_if_the_new_weights_had_read_it():
-    setup, sampler = make(stop_ids=(), rollout__max_new_tokens=40)
-    old, new = setup.starting_weights(), setup.model.random_weights(setup.abstract_weights, 1)
-    for index, (tokens, logprobs) in enumerate(in_rounds(setup, sampler, iter([old, new]), 21)):
+def test_a_carried_sample_goes_on_as_if_the_new_params_had_read_it():
+    case, sampler = make(stop_ids=(), rollout__max_new_tokens=40)
+    old, new = (
+        case.model.starting_params(),
+        case.model.network.random_params(case.model.abstract_params, 1),
+    )
+    for index, (tokens, logprobs) in enumerate(in_rounds(case, sampler, iter([old, new]), 21)):
         prompt = PROMPTS[index // 4]
         sequence = np.pad([*prompt, *tokens], (0, 216 - len(prompt)))
-        for weights, span in ((old, range(21)), (new, range(21, 40))):
-            plain = np.asarray(plain_logprobs(setup.model.spec, weights, sequence))
+        for params, span in ((old, range(21)), (new, range(21, 40))):
+            plain = np.asarray(plain_logprobs(case.model.spec, params, sequence))
             expected = plain[len(prompt) - 1 :][span, tokens[span]]
             np.testing.assert_allclose(logprobs[span], expected, atol=1e-5)

@@ -45,6 +45,6 @@ def test_a_row_without_truncation_is_not_truncated_by_a_program_that_could():
     plain, _ = choose(probabilities, Truncation())
     tokens, fields = choose(probabilities, Truncation(top_p=True, max_top_k=2))
     np.testing.assert_array_equal(tokens, plain)
-    np.testing.assert_allclose(fields["logprobs"], np.log(probabilities[tokens]), atol=1e-5)
+    np.testing.assert_allclose(fields["sampled_logprobs"], np.log(probabilities[tokens]), atol=1e-5)
     entropy = -(probabilities * np.log(probabilities)).sum()
     np.testing.assert_allclose(fields["entropies"], entropy, atol=1e-5)

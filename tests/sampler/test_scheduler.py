@@ -9,7 +9,6 @@ import pytest
 from jaxrl.errors import InputError
 from jaxrl.sampler.block_manager import PageTable
 from jaxrl.sampler.prefix_runs import Run, split_by_sharing
-from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import Request, SamplingParams
 from jaxrl.sampler.stop_strings import StopStrings
 from tests.sampler import made_up
@@ -29,7 +28,9 @@ def groups(prompts, size, **options):
 
 
 def make(replicas=1, stop_odds=0, stop_strings=None, **sizes):
-    sampler = Sampler(made_up.Runner(made_up.sizes(**sizes), replicas, stop_odds), stop_strings)
+    sampler = made_up.sampler(
+        made_up.Runner(made_up.sizes(**sizes), replicas, stop_odds), stop_strings
+    )
     sampler.set_params(0, 0)
     return sampler
 
@@ -57,7 +58,7 @@ def generate(sampler, requests):
         assert_pages_are_accounted_for(sampler)
         for output in new:
             assert output.sample_index not in outputs
-            assert output.fields["logprobs"].tolist() == (-output.tokens).tolist()
+            assert output.fields["sampled_logprobs"].tolist() == (-output.tokens).tolist()
             outputs[output.sample_index] = output
     assert not any(replica.blocks.held for replica in sampler._session.scheduler._replicas)
     return outputs
@@ -238,13 +239,9 @@ def test_misuse_is_named():
     sampler = make()
     with pytest.raises(ValueError, match="no prompt, or no token"):
         sampler.submit([request(0, [1], 2, reply=[1, 1])])
-    with pytest.raises(ValueError, match="compiled for"):
-        sampler.submit(
-            [replace(request(0, [1]), params=SamplingParams(key=(0, 0), max_new_tokens=1, top_k=2))]
-        )
     with pytest.raises(ValueError, match="Sample 0 is being sampled already"):
         sampler.submit([request(0, [1])] * 2)
     assert not sampler.has_work
     sampler.release()
-    with pytest.raises(RuntimeError, match="call set_params first"):
+    with pytest.raises(InputError, match="call set_params first"):
         sampler.step()

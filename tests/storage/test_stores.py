@@ -10,7 +10,7 @@ import jaxrl
 from jaxrl.config.parse import parse
 from jaxrl.errors import InputError, RunError
 from jaxrl.storage import stores
-from jaxrl.storage.bucket import BucketPath
+from jaxrl.storage.paths import locate
 from jaxrl.storage.stores import BucketStore
 from tests import helpers
 
@@ -18,23 +18,23 @@ pytestmark = pytest.mark.usefixtures("shared_programs")
 
 
 @pytest.fixture
-def claim(storage, monkeypatch):
+def leased_store(storage, monkeypatch):
     monkeypatch.setattr(stores, "RENEW_SECONDS", 0.5)
     made = []
 
-    def claim():
-        made.append(BucketStore(BucketPath.parse("gs://bucket/run")))
-        made[-1].claim()
+    def leased_store():
+        made.append(BucketStore(locate("gs://bucket/run")))
+        made[-1].acquire_lease()
         return made[-1]
 
-    yield claim
+    yield leased_store
     for store in made:
         store.close()
 
 
-def test_appends_continue_what_an_earlier_run_uploaded(claim, storage):
+def test_appends_continue_what_an_earlier_run_uploaded(leased_store, storage):
     for lines in ([b"1\n", b"2\n"], [b"3\n"]):
-        store = claim()
+        store = leased_store()
         for line in lines:
             store.append("log", line)
             store.sync()
@@ -43,19 +43,19 @@ def test_appends_continue_what_an_earlier_run_uploaded(claim, storage):
     assert {k: v[0] for k, v in storage.objects.items()} == {"run/log": b"1\n2\n-3\n-"}
 
 
-def test_a_live_claim_refuses_a_second_run_and_stays(claim, storage):
-    first = claim()
+def test_a_live_lease_refuses_a_second_run_and_stays(leased_store, storage):
+    first = leased_store()
     with pytest.raises(InputError, match="Another run is using the workdir gs://bucket/run"):
-        claim()
+        leased_store()
     first.replace("summary", b"mine")
     assert storage.objects["run/summary"][0] == b"mine"
 
 
-def test_a_stalled_run_loses_its_claim_and_writes_no_more(claim, storage, monkeypatch):
+def test_a_stalled_run_loses_its_lease_and_writes_no_more(leased_store, storage, monkeypatch):
     monkeypatch.setattr(BucketStore, "_renew", lambda _: None)
-    stalled = claim()
+    stalled = leased_store()
     stalled.append("log", b"old")
-    successor = claim()
+    successor = leased_store()
     with pytest.raises(RunError, match="taken over"):
         stalled.sync()
     stalled.close()
@@ -84,8 +84,16 @@ def test_a_wrong_path_is_named_and_leaves_nothing(storage, workdir, settings, me
     assert list(storage.objects) == ["bad"]
 
 
-@pytest.mark.parametrize("error", [ServiceUnavailable("later"), ConnectionError("reset")])
-def test_an_outage_is_not_bad_input_at_which_launchers_would_give_up(storage, monkeypatch, error):
-    monkeypatch.setattr("google.cloud.storage.Bucket.list_blobs", mock.Mock(side_effect=error))
+@pytest.mark.usefixtures("no_backoff")
+@pytest.mark.parametrize("status", [503, 429, 0])
+def test_an_outage_is_not_bad_input_at_which_launchers_would_give_up(storage, monkeypatch, status):
+    monkeypatch.setattr(storage, "outage", status)
     with pytest.raises(RunError, match="A request for gs://bucket/run failed"):
         jaxrl.train(parse({}, helpers.settings()), "gs://bucket/run")
+
+
+@pytest.mark.parametrize("error", [ServiceUnavailable("later"), ConnectionError("reset")])
+def test_nor_is_an_outage_while_the_lease_is_taken(leased_store, monkeypatch, error):
+    monkeypatch.setattr("google.cloud.storage.Blob.reload", mock.Mock(side_effect=error))
+    with pytest.raises(RunError, match=r"A request for gs://bucket/run/\.lock failed"):
+        leased_store()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.run.state import FORMAT_VERSION
+from jaxrl.checkpoint.format_v1 import FORMAT_VERSION
 from tests.helpers import Folder, assert_same_to_rounding, only_devices
 
 pytestmark = pytest.mark.usefixtures("shared_programs")

@@ -18,6 +18,7 @@ _AS_SPELLED = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=st
 
 
 def parse(data: bytes, decode: Callable[[str], Any] = _AS_PYTHON.decode) -> dict[str, Any]:
+    """A row from its JSON."""
     try:
         row = decode(data.decode())
     except UnicodeDecodeError as error:
@@ -39,7 +40,7 @@ def _describe(error: json.JSONDecodeError) -> str:
 
 
 def parse_as_spelled(data: bytes) -> dict[str, Any]:
-    """With each number as its text: 1.50 is not 1.5."""
+    """A row with each number as its text, so that 1.50 stays 1.50."""
     return parse(data, _AS_SPELLED.decode)
 
 
@@ -47,19 +48,22 @@ def locate_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, int, bytes]]
     """The line number, offset and bytes of each row of UTF-8 JSONL."""
     offset = 0
     for number in itertools.count(1):
-        if not (line := file.readline(MAX_ROW_BYTES + 1)):
+        line = file.readline(MAX_ROW_BYTES + 1)
+        if not line:
             return
         if len(line) > MAX_ROW_BYTES:
             raise too_large(f"{name}:{number}")
-        start = line.removeprefix(codecs.BOM_UTF8).lstrip()
+        content = line.removeprefix(codecs.BOM_UTF8).lstrip()
         offset += len(line)
-        if start:
-            yield number, offset - len(start), start.rstrip()
+        if content:
+            yield number, offset - len(content), content.rstrip()
 
 
 def read_jsonl(text: IO[str], name: str) -> Iterator[Record]:
+    """The lines that are not blank."""
     for number, line in enumerate(read_lines(text, name), start=1):
-        if data := line.encode().strip():
+        data = line.encode().strip()
+        if data:
             yield number, data
 
 
@@ -78,24 +82,30 @@ def read_json(text: IO[str], name: str) -> Iterator[Record]:
 
 
 class _Scanner:
-    """Holds a window of the text, which grows only to fit one value."""
+    """Reads JSON values through a window on the text, which grows only to fit one value."""
 
     def __init__(self, text: IO[str], name: str) -> None:
-        self._text, self._name = text, name
-        self._window, self._at, self.line = "", 0, 1
+        self._text = text
+        self._name = name
+        self._window = ""
+        self._position = 0
+        self.line = 1
 
     def _extend(self) -> bool:
-        if more := self._text.read(_CHUNK):
-            self._window, self._at = self._window[self._at :] + more, 0
+        """Read more text, and drop what is consumed. False at the end of the file."""
+        more = self._text.read(_CHUNK)
+        if more:
+            self._window = self._window[self._position :] + more
+            self._position = 0
         return bool(more)
 
     def _advance(self, to: int) -> None:
-        self.line += self._window.count("\n", self._at, to)
-        self._at = to
+        self.line += self._window.count("\n", self._position, to)
+        self._position = to
 
     def peek(self) -> str:
         """The next character that is not blank; at the end, nothing."""
-        while not (found := _NOT_BLANK.search(self._window, self._at)):
+        while not (found := _NOT_BLANK.search(self._window, self._position)):
             self._advance(len(self._window))
             if not self._extend():
                 return ""
@@ -103,26 +113,28 @@ class _Scanner:
         return found[0]
 
     def skip(self, character: str) -> bool:
+        """Consume `character` if it comes next."""
         found = self.peek() == character
-        self._at += found
+        if found:
+            self._position += 1
         return found
 
     def value(self) -> Record:
         while (end := self._end_of_value()) is None:
-            if len(self._window) - self._at > MAX_ROW_BYTES + _CHUNK:
+            if len(self._window) - self._position > MAX_ROW_BYTES + _CHUNK:
                 raise too_large(f"{self._name}:{self.line}")
-        record = self.line, to_utf8(self._window[self._at : end], self._name, self.line)
+        record = self.line, to_utf8(self._window[self._position : end], self._name, self.line)
         self._advance(end)
         return record
 
     def _end_of_value(self) -> int | None:
-        """None if the window had to grow first."""
+        """Where the next value ends, or None if the window had to grow first."""
         try:
-            return _AS_SPELLED.raw_decode(self._window, self._at)[1]
+            return _AS_SPELLED.raw_decode(self._window, self._position)[1]
         except json.JSONDecodeError as error:
             # The window may end within a string, or within a word such as -Infinity.
-            cut = error.msg.startswith("Unterminated") or len(self._window) - error.pos < 16
-            if cut and self._extend():
+            is_cut = error.msg.startswith("Unterminated") or len(self._window) - error.pos < 16
+            if is_cut and self._extend():
                 return None
             self._advance(error.pos)
             raise InputError(

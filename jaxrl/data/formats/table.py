@@ -17,6 +17,8 @@ _TITLE_LINES = 20
 
 @dataclass(frozen=True)
 class _Header:
+    """A line of the file, read as the names of the columns."""
+
     lines_above: int
     delimiter: str
     cells: list[str]
@@ -35,19 +37,20 @@ class _Header:
 
 
 def read_table(text: IO[str], name: str, prompt_keys: Collection[str]) -> Iterator[Record]:
-    """The header is the line that names one of `prompt_keys`."""
+    """The rows below the header, which is the line that names one of `prompt_keys`."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_BYTES))
-    keys, lines = {key.casefold() for key in prompt_keys}, read_lines(text, name)
+    keys = {key.casefold() for key in prompt_keys}
+    lines = read_lines(text, name)
     head = list(itertools.islice(lines, _TITLE_LINES + 1))
     header = _find_header(head, keys, "\t" if ".tsv" in name.lower() else ",")
     if header is None:
         return
     rows = _split(itertools.chain(head[header.lines_above :], lines), header, name)
-    number, cells = next(rows, (0, []))
-    names = _Header(0, header.delimiter, cells).names
-    if twice := [column for column in names if column and names.count(column) > 1]:
-        raise InputError(f"{name}:{number}: two columns are named {twice[0]}.")
-    header_cells = cells
+    number, header_cells = next(rows, (0, []))
+    names = _Header(lines_above=0, delimiter=header.delimiter, cells=header_cells).names
+    repeated = [column for column in names if column and names.count(column) > 1]
+    if repeated:
+        raise InputError(f"{name}:{number}: two columns are named {repeated[0]}.")
     for number, cells in rows:
         if cells == header_cells:  # files joined with `cat`
             continue
@@ -67,12 +70,21 @@ def read_table(text: IO[str], name: str, prompt_keys: Collection[str]) -> Iterat
 
 
 def _find_header(lines: list[str], keys: set[str], usual_delimiter: str) -> _Header | None:
+    """The likeliest header, over all the lines and delimiters.
+
+    In this order, it should name a prompt's key, have several columns, come early, and have many.
+    """
+
     def merit(header: _Header) -> tuple[bool, bool, int, int]:
         named = [name.strip('"').casefold() for name in header.names if name]
         return not keys.isdisjoint(named), len(named) > 1, -header.lines_above, len(named)
 
     candidates = [
-        _Header(index, delimiter, next(csv.reader([line], delimiter=delimiter)))
+        _Header(
+            lines_above=index,
+            delimiter=delimiter,
+            cells=next(csv.reader([line], delimiter=delimiter)),
+        )
         for index, line in enumerate(lines)
         if line.strip(f'{_DELIMITERS} \n"')
         for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS)
@@ -82,12 +94,14 @@ def _find_header(lines: list[str], keys: set[str], usual_delimiter: str) -> _Hea
 
 def _split(lines: Iterable[str], header: _Header, name: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with the number of its first line."""
-    number, size = header.lines_above + 1, 0
+    number = header.lines_above + 1
+    row_bytes = 0
 
     def limited() -> Iterator[str]:
-        nonlocal size
+        nonlocal row_bytes
         for line in lines:
-            if (size := size + len(line.encode())) > MAX_ROW_BYTES:
+            row_bytes += len(line.encode())
+            if row_bytes > MAX_ROW_BYTES:
                 raise too_large(f"{name}:{number}")
             yield line
 
@@ -98,7 +112,8 @@ def _split(lines: Iterable[str], header: _Header, name: str) -> Iterator[tuple[i
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield number, cells
-            number, size = header.lines_above + reader.line_num + 1, 0
+            number = header.lines_above + reader.line_num + 1
+            row_bytes = 0
     except csv.Error as error:
         raise InputError(
             f"{name}:{number}: a quoted cell does not end properly ({error}); "

@@ -1,4 +1,8 @@
-"""Tree attention for CPUs: tile by tile, in the cache, and only where some query sees some key."""
+"""Packed attention for CPUs.
+
+Rows are cut into tiles that fit in a core's cache. A tile of queries visits only the tiles of keys
+in which one of its queries sees some key.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,14 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.attention import (
-    MASKED,
-    AttentionOptions,
-    PrefixMask,
-    SoftmaxState,
-    soft_cap,
-    tree_attention,
-)
+from jaxrl.kernels.attention import MASKED, AttentionOptions, PrefixMask, SoftmaxState, soft_cap
+from jaxrl.kernels.xla.attention import packed_attention
 
 _TILE = 64
 _FEWEST_TOKENS = 384
@@ -25,51 +23,62 @@ T = TypeVar("T")
 Tiles = Float[Array, "tiles kv_heads tokens dim"]
 
 
-class _Map(NamedTuple):
-    """The rows' tiles, one row after another."""
+class _TileMask(NamedTuple):
+    """The mask, tile by tile. The tiles of one row follow those of the row before."""
 
     tokens: Int[Array, "tiles 4 tokens"]
-    """Each one's place in its row, position, segment and parent."""
-    seen: Int[Array, "tiles tiles_of_a_row"]
-    """The tiles of keys that a tile of queries sees: the first `seen_count` of these."""
-    seen_count: Int[Array, " tiles"]
+    """For each token: its index in its row, its position, its segment and its parent."""
+    key_tiles: Int[Array, "tiles tiles_of_a_row"]
+    """The tiles of keys that a tile of queries sees are the first `key_tile_count` of these."""
+    key_tile_count: Int[Array, " tiles"]
 
 
 def tiled_attention(
-    q: Array, k: Array, v: Array, tree: PrefixMask, sight: AttentionOptions
+    q: Array, k: Array, v: Array, mask: PrefixMask, options: AttentionOptions
 ) -> Float[Array, "rows tokens heads dim"]:
+    """The packed kernel for CPUs. Rows that are short, or not whole tiles, go to the reference."""
     rows, tokens, _, dim = q.shape
     if tokens % _TILE or tokens < _FEWEST_TOKENS:
-        return tree_attention(q, k, v, tree, sight)
-    count, kv_heads = rows * tokens // _TILE, k.shape[2]
+        return packed_attention(q, k, v, mask, options)
+    tile_count = rows * tokens // _TILE
+    kv_heads = k.shape[2]
 
-    def tiles(x: Array) -> Tiles:
-        """The heads that share keys follow each other, as if they were more tokens."""
-        return x.reshape(count, _TILE, -1, dim).swapaxes(1, 2).reshape(count, kv_heads, -1, dim)
+    def to_tiles(x: Array) -> Tiles:
+        """Tiles in which the heads that share keys follow each other, as if they were tokens."""
+        by_head = x.reshape(tile_count, _TILE, -1, dim).swapaxes(1, 2)
+        return by_head.reshape(tile_count, kv_heads, -1, dim)
 
-    output = _attend(sight, _map(tree), tiles(q), tiles(k), tiles(v))
-    return output.reshape(count, -1, _TILE, dim).swapaxes(1, 2).reshape(q.shape)
+    output = _attend(options, _tile_mask(mask), to_tiles(q), to_tiles(k), to_tiles(v))
+    return output.reshape(tile_count, -1, _TILE, dim).swapaxes(1, 2).reshape(q.shape)
 
 
-def _map(tree: PrefixMask) -> _Map:
-    rows, tokens = tree.segment.shape
-    spans, index = jax.vmap(PrefixMask.spans)(tree), jnp.tile(jnp.arange(tokens), (rows, 1))
-    position = index - spans.start + spans.prefix_end - spans.prefix_start
+def _tile_mask(mask: PrefixMask) -> _TileMask:
+    rows, tokens = mask.segment.shape
+    row_tiles = tokens // _TILE
+    spans = jax.vmap(PrefixMask.spans)(mask)
+    index = jnp.tile(jnp.arange(tokens), (rows, 1))
+    position = spans.positions(index)
     starts = jnp.arange(0, tokens, _TILE)
 
-    def meets(first: Array, end: Array) -> Array:
+    def overlaps(first: Array, end: Array) -> Array:
+        """For each token and tile, whether the tile has any of the keys from `first` to `end`."""
         return jnp.maximum(first[..., None], starts) < jnp.minimum(end[..., None], starts + _TILE)
 
-    sees = meets(spans.start, index + 1) | meets(spans.prefix_start, spans.prefix_end)
-    sees = (sees & (tree.segment[..., None] > 0)).reshape(-1, _TILE, len(starts)).any(1)
-    first_of_row = jnp.arange(len(sees)) // len(starts) * len(starts)
-    seen = first_of_row[:, None] + jnp.argsort(~sees, axis=1)
-    by_tile = [x.reshape(-1, _TILE) for x in (index, position, *tree)]
-    return _Map(jnp.stack(by_tile, 1), seen, sees.sum(1))
+    token_sees = overlaps(spans.start, index + 1) | overlaps(spans.prefix_start, spans.prefix_end)
+    token_sees &= mask.segment[..., None] > 0
+    tile_sees = token_sees.reshape(-1, _TILE, row_tiles).any(1)
+    first_of_row = jnp.arange(len(tile_sees)) // row_tiles * row_tiles
+    key_tiles = first_of_row[:, None] + jnp.argsort(~tile_sees, axis=1)
+    by_tile = [x.reshape(-1, _TILE) for x in (index, position, mask.segment, mask.parent)]
+    return _TileMask(
+        tokens=jnp.stack(by_tile, 1), key_tiles=key_tiles, key_tile_count=tile_sees.sum(1)
+    )
 
 
 def _get(array: Array, index: Array) -> Array:
-    return jax.lax.dynamic_index_in_dim(array, index, 0, False, allow_negative_indices=False)
+    return jax.lax.dynamic_index_in_dim(
+        array, index, axis=0, keepdims=False, allow_negative_indices=False
+    )
 
 
 def _add(array: Array, index: Array, value: Array) -> Array:
@@ -77,86 +86,107 @@ def _add(array: Array, index: Array, value: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
-def _over_seen(
-    sight: AttentionOptions, at: _Map, here: _Map, step: Callable[[Array, Array, T], T], start: T
+def _fold_key_tiles(
+    options: AttentionOptions,
+    mask: _TileMask,
+    query_mask: _TileMask,
+    step: Callable[[Array, Array, T], T],
+    start: T,
 ) -> T:
-    """Give `step` each tile of keys that the queries `here` see, and which query sees which key."""
-    index, position, segment, parent = here.tokens[..., None]
+    """Fold `step(key_tile, visible, carry)` over the tiles of keys that one tile of queries sees.
 
-    def nth(n: Any) -> tuple[Array, Array]:
-        j = _get(here.seen, n)
-        key_index, key_position, key_segment, _ = _get(at.tokens, j)
+    `query_mask` is that tile's entry of `mask`, and `visible` says which query sees which key.
+    """
+    index, position, segment, parent = query_mask.tokens[..., None]
+
+    def look_up(number: Any) -> tuple[Array, Array]:
+        key_tile = _get(query_mask.key_tiles, number)
+        key_index, key_position, key_segment, _ = _get(mask.tokens, key_tile)
         visible = ((key_segment == segment) | (key_segment == parent)) & (key_index <= index)
-        if sight.window:
-            visible &= position - key_position < sight.window
-        return j, visible
+        if options.window:
+            visible &= position - key_position < options.window
+        return key_tile, visible
 
-    # A mask is made one turn early. In its own turn it would be fused with the exponential, and
+    # `visible` is made one turn early. In its own turn it would be fused with the exponential, and
     # that would not be vectorised.
-    def turn(n: Array, state: tuple[tuple[Array, Array], T]) -> tuple[tuple[Array, Array], T]:
-        return nth(n + 1), step(*state[0], state[1])
+    def turn(number: Array, state: tuple[tuple[Array, Array], T]) -> tuple[tuple[Array, Array], T]:
+        (key_tile, visible), carry = state
+        return look_up(number + 1), step(key_tile, visible, carry)
 
-    return jax.lax.fori_loop(0, here.seen_count, turn, (nth(0), start))[1]
+    _, result = jax.lax.fori_loop(0, query_mask.key_tile_count, turn, (look_up(0), start))
+    return result
 
 
 def _product(pattern: str, x: Array, y: Array) -> Array:
     return jnp.einsum(pattern, x, y, preferred_element_type=jnp.float32)
 
 
-def _scores(sight: AttentionOptions, q: Array, k: Array, visible: Array) -> Array:
+def _scores(options: AttentionOptions, q: Array, k: Array, visible: Array) -> Array:
     scores = _product("hqd,hkd->hqk", q, k) * q.shape[-1] ** -0.5
-    by_head = soft_cap(scores, sight.soft_cap).reshape(-1, _TILE, _TILE)
+    by_head = soft_cap(scores, options.soft_cap).reshape(-1, _TILE, _TILE)
     return jnp.where(visible, by_head, MASKED).reshape(scores.shape)
 
 
 # JAX cannot differentiate a loop whose length is data, so the backward loop is written out.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(sight: AttentionOptions, at: _Map, q: Tiles, k: Tiles, v: Tiles) -> Tiles:
-    return _forward(sight, at, q, k, v)[0]
+def _attend(options: AttentionOptions, mask: _TileMask, q: Tiles, k: Tiles, v: Tiles) -> Tiles:
+    output, _ = _forward(options, mask, q, k, v)
+    return output
 
 
-def _forward(sight: AttentionOptions, at: _Map, q: Tiles, k: Tiles, v: Tiles) -> tuple[Tiles, Any]:
-    def one_tile(inputs: tuple[_Map, Array]) -> tuple[Array, Array]:
-        here, queries = inputs
+def _forward(
+    options: AttentionOptions, mask: _TileMask, q: Tiles, k: Tiles, v: Tiles
+) -> tuple[Tiles, Any]:
+    def one_tile(inputs: tuple[_TileMask, Array]) -> tuple[Array, Array]:
+        query_mask, queries = inputs
 
-        def step(j: Array, visible: Array, so_far: SoftmaxState) -> SoftmaxState:
-            return so_far.add(_scores(sight, queries, _get(k, j), visible), _get(v, j))
+        def step(key_tile: Array, visible: Array, state: SoftmaxState) -> SoftmaxState:
+            scores = _scores(options, queries, _get(k, key_tile), visible)
+            return state.add(scores, _get(v, key_tile))
 
-        output, peak, total = _over_seen(sight, at, here, step, SoftmaxState.empty(queries.shape))
-        return (output / total).astype(q.dtype), peak + jnp.log(total)
+        state = _fold_key_tiles(options, mask, query_mask, step, SoftmaxState.empty(queries.shape))
+        return (state.output / state.total).astype(q.dtype), state.peak + jnp.log(state.total)
 
-    output, log_total = jax.lax.map(one_tile, (at, q))
-    return output, (at, q, k, v, output, log_total)
+    output, logsumexp = jax.lax.map(one_tile, (mask, q))
+    return output, (mask, q, k, v, output, logsumexp)
 
 
-def _backward(sight: AttentionOptions, saved: Any, d_output: Tiles) -> tuple[Any, ...]:
-    at, q, k, v, output, log_total = saved
+def _backward(options: AttentionOptions, saved: Any, d_output: Tiles) -> tuple[Any, ...]:
+    """Flash attention's backward pass, which makes each tile's softmax weights again."""
+    mask, q, k, v, output, logsumexps = saved
+    cap = options.soft_cap
+    # For each query, the weighted mean of its weights' gradients. A softmax's gradient needs it.
     means = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
 
-    def one_tile(sums: list[Array], inputs: Any) -> tuple[list[Array], Array]:
-        here, queries, d_out, offset, mean = inputs
-        # The gradients of keys and values are summed turned, so that no scores have to turn.
-        queries_turned, d_out_turned = queries.mT, d_out.mT
+    # The gradients of keys and values are summed transposed, so that no scores are transposed.
+    def one_tile(dk_and_dv: tuple[Array, Array], inputs: Any) -> tuple[tuple[Array, Array], Array]:
+        query_mask, queries, d_out, logsumexp, mean = inputs
+        queries_transposed = queries.mT
+        d_out_transposed = d_out.mT
 
-        def step(j: Array, visible: Array, sums: list[Array]) -> list[Array]:
-            scores = _scores(sight, queries, _get(k, j), visible)
-            weights = jnp.exp(scores - offset)
-            d_scores = weights * (_product("hqd,hkd->hqk", d_out, _get(v, j)) - mean)
-            if cap := sight.soft_cap:
+        def step(key_tile: Array, visible: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+            dq, dk, dv = sums
+            scores = _scores(options, queries, _get(k, key_tile), visible)
+            weights = jnp.exp(scores - logsumexp)
+            d_scores = weights * (_product("hqd,hkd->hqk", d_out, _get(v, key_tile)) - mean)
+            if cap:
                 d_scores *= 1 - (jnp.maximum(scores, -cap) / cap) ** 2
-            return [
-                sums[0] + _product("hqk,hkd->hqd", d_scores, _get(k, j)),
-                _add(sums[1], j, _product("hdq,hqk->hdk", queries_turned, d_scores)),
-                _add(sums[2], j, _product("hdq,hqk->hdk", d_out_turned, weights)),
-            ]
+            dq += _product("hqk,hkd->hqd", d_scores, _get(k, key_tile))
+            dk = _add(dk, key_tile, _product("hdq,hqk->hdk", queries_transposed, d_scores))
+            dv = _add(dv, key_tile, _product("hdq,hqk->hdk", d_out_transposed, weights))
+            return dq, dk, dv
 
-        start = [jnp.zeros(queries.shape, jnp.float32), *sums]
-        dq, *sums = _over_seen(sight, at, here, step, start)
-        return sums, dq
+        start: tuple[Array, ...] = (jnp.zeros(queries.shape, jnp.float32), *dk_and_dv)
+        dq, dk, dv = _fold_key_tiles(options, mask, query_mask, step, start)
+        return (dk, dv), dq
 
-    zeros, scale = [jnp.zeros(k.mT.shape, jnp.float32)] * 2, q.shape[-1] ** -0.5
-    (dk, dv), dq = jax.lax.scan(one_tile, zeros, (at, q, d_output, log_total, means))
-    return None, *(x.astype(q.dtype) for x in (scale * dq, scale * dk.mT, dv.mT))
+    zeros = jnp.zeros(k.mT.shape, jnp.float32)
+    (dk, dv), dq = jax.lax.scan(one_tile, (zeros, zeros), (mask, q, d_output, logsumexps, means))
+    scale = q.shape[-1] ** -0.5
+    dq = scale * dq
+    dk = scale * dk.mT
+    dv = dv.mT
+    return None, dq.astype(q.dtype), dk.astype(q.dtype), dv.astype(q.dtype)
 
 
 _attend.defvjp(_forward, _backward)

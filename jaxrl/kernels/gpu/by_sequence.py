@@ -1,10 +1,12 @@
-"""Tree attention from a kernel that knows only plain causal rows, as cuDNN's does.
+"""Packed attention from a kernel that knows only plain causal rows, as cuDNN's does.
 
 Each segment is gathered, behind its prompt, into a sequence of its own. Sequences are sorted into
 a few widths and run a row's worth at a time, so memory does not depend on how many there are.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,51 +17,64 @@ from jaxtyping import Array, Float, Int
 from jaxrl.kernels.attention import PrefixMask
 
 Causal = Callable[[Array, Array, Array], Array]
+"""Causal attention, on arrays of the shape [sequences, width, heads, dim]."""
 
-_WIDTHS = 4
-_MULTIPLE = 128
+_WIDTH_COUNT = 4
+"""The widths are the whole row, half of it, a quarter, and so on."""
+_WIDTH_MULTIPLE = 128
 
 
 def attention_by_sequence(
-    causal: Causal, q: Array, k: Array, v: Array, tree: PrefixMask
+    causal: Causal, q: Array, k: Array, v: Array, mask: PrefixMask
 ) -> Float[Array, "rows tokens heads dim"]:
+    """Packed attention that calls `causal` on batches of whole sequences."""
     flat = (x.reshape(-1, *x.shape[2:]) for x in (q, k, v))
-    return _attend(causal, tree, *flat).reshape(q.shape)
+    return _attend(causal, mask, *flat).reshape(q.shape)
 
 
-def _for_each_batch(tree: PrefixMask, step: Callable[[Array, Array, Any], Any], carry: Any) -> Any:
+def _fold_batches(mask: PrefixMask, step: Callable[[Array, Array, Any], Any], carry: Any) -> Any:
     """Fold `step(source, target, carry)` over batches of sequences.
 
-    Both are [sequences, width] indices of tokens: those to read, and those whose output this is.
-    An index past the end stands for none.
+    `source` and `target` are [sequences, width] indices into the flattened rows: the tokens to
+    read, and those whose output this batch gives. An index past the end stands for no token.
     """
-    rows, tokens = tree.segment.shape
-    nothing = rows * tokens
-    offsets = jnp.arange(0, nothing, tokens)[:, None]
-    start, end, prefix_start, prefix_end = (
-        (x + offsets).ravel() for x in jax.vmap(PrefixMask.spans)(tree)
-    )
-    prefix = prefix_end - prefix_start
-    is_first = (start == jnp.arange(nothing)) & (tree.segment.ravel() > 0)
-    lengths = jnp.where(is_first, prefix + end - start, 0)
+    rows, tokens = mask.segment.shape
+    token_count = rows * tokens
+    no_token = token_count
+    row_offsets = jnp.arange(0, token_count, tokens)[:, None]
+    spans = jax.vmap(PrefixMask.spans)(mask)
+    spans = jax.tree.map(lambda index: (index + row_offsets).ravel(), spans)
+    prefix_lengths = spans.prefix_end - spans.prefix_start
+
+    # A sequence is known by the first token of its segment. All other tokens have the length 0.
+    is_first = (spans.start == jnp.arange(token_count)) & (mask.segment.ravel() > 0)
+    lengths = jnp.where(is_first, prefix_lengths + spans.end - spans.start, 0)
     longest_first = jnp.argsort(-lengths)
 
-    def run(width: int, low: Array, high: Array, carry: Any) -> Any:
-        size = max(1, nothing // width)
+    def fold_width(width: int, first_rank: Array, end_rank: Array, carry: Any) -> Any:
+        """Fold over the sequences from `first_rank` to `end_rank` of `longest_first`."""
+        size = max(1, token_count // width)
 
         def batch(number: Array, carry: Any) -> Any:
-            rank: Int[Array, "size 1"] = low + number * size + jnp.arange(size)[:, None]
-            first, place = longest_first[jnp.minimum(rank, nothing - 1)], jnp.arange(width)
-            own = place >= prefix[first]
-            source = jnp.where(own, first - prefix[first], prefix_start[first]) + place
-            source = jnp.where((rank < high) & (place < lengths[first]), source, nothing)
-            return step(source, jnp.where(own, source, nothing), carry)
+            rank: Int[Array, "size 1"] = first_rank + number * size + jnp.arange(size)[:, None]
+            first = longest_first[jnp.minimum(rank, token_count - 1)]
+            position = jnp.arange(width)
+            in_segment = position >= prefix_lengths[first]
+            offset = jnp.where(in_segment, first - prefix_lengths[first], spans.prefix_start[first])
+            source = offset + position
+            source = jnp.where((rank < end_rank) & (position < lengths[first]), source, no_token)
+            target = jnp.where(in_segment, source, no_token)
+            return step(source, target, carry)
 
-        return jax.lax.fori_loop(0, -((low - high) // size), batch, carry)
+        batch_count = -((first_rank - end_rank) // size)  # rounded up
+        return jax.lax.fori_loop(0, batch_count, batch, carry)
 
-    widths = sorted({-(-tokens // (_MULTIPLE << i)) * _MULTIPLE for i in range(_WIDTHS)})
-    for narrower, width in zip([0, *widths], widths, strict=False):
-        carry = run(width, (lengths > width).sum(), (lengths > narrower).sum(), carry)
+    widths = {
+        math.ceil(tokens / 2**halvings / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
+        for halvings in range(_WIDTH_COUNT)
+    }
+    for narrower, width in itertools.pairwise([0, *sorted(widths)]):
+        carry = fold_width(width, (lengths > width).sum(), (lengths > narrower).sum(), carry)
     return carry
 
 
@@ -69,11 +84,12 @@ def _read(array: Array, index: Array) -> Array:
 
 # JAX cannot differentiate a loop whose length is data, so the backward loop is written out.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(causal: Causal, tree: PrefixMask, q: Array, k: Array, v: Array) -> Array:
+def _attend(causal: Causal, mask: PrefixMask, q: Array, k: Array, v: Array) -> Array:
     def step(source: Array, target: Array, output: Array) -> Array:
-        return output.at[target].set(causal(*(_read(x, source) for x in (q, k, v))), mode="drop")
+        attended = causal(_read(q, source), _read(k, source), _read(v, source))
+        return output.at[target].set(attended, mode="drop")
 
-    return _for_each_batch(tree, step, jnp.zeros_like(q))
+    return _fold_batches(mask, step, jnp.zeros_like(q))
 
 
 def _forward(causal: Causal, *inputs: Any) -> tuple[Array, tuple[Any, ...]]:
@@ -81,16 +97,22 @@ def _forward(causal: Causal, *inputs: Any) -> tuple[Array, tuple[Any, ...]]:
 
 
 def _backward(causal: Causal, inputs: tuple[Any, ...], cotangent: Array) -> tuple[Any, ...]:
-    tree, q, k, v = inputs
+    mask, q, k, v = inputs
 
-    def step(source: Array, target: Array, sums: list[Array]) -> list[Array]:
-        _, pull_back = jax.vjp(causal, *(_read(x, source) for x in (q, k, v)))
-        dq, *dkv = pull_back(_read(cotangent, target))
-        added = (x.at[source].add(d, mode="drop") for x, d in zip(sums[1:], dkv, strict=True))
-        return [sums[0].at[target].set(dq, mode="drop"), *added]
+    def step(source: Array, target: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        dq, dk, dv = sums
+        _, pull_back = jax.vjp(causal, _read(q, source), _read(k, source), _read(v, source))
+        batch_dq, batch_dk, batch_dv = pull_back(_read(cotangent, target))
+        # A query has one sequence, but a prompt's keys and values are in those of all responses.
+        dq = dq.at[target].set(batch_dq, mode="drop")
+        dk = dk.at[source].add(batch_dk, mode="drop")
+        dv = dv.at[source].add(batch_dv, mode="drop")
+        return dq, dk, dv
 
-    zeros = [jnp.zeros_like(q), *[jnp.zeros(k.shape, jnp.float32)] * 2]
-    return None, *(x.astype(q.dtype) for x in _for_each_batch(tree, step, zeros))
+    query_zeros = jnp.zeros_like(q)
+    key_zeros = jnp.zeros(k.shape, jnp.float32)
+    dq, dk, dv = _fold_batches(mask, step, (query_zeros, key_zeros, key_zeros))
+    return None, dq, dk.astype(q.dtype), dv.astype(q.dtype)
 
 
 _attend.defvjp(_forward, _backward)

@@ -30,6 +30,7 @@ _OUTPUT_COLUMNS = 128
 def hopper_attention(
     q: Queries, cache: Pages, runs: Runs, cap: float | None, *, interpret: Any = None
 ) -> Attended:
+    """The paged kernel for Hopper GPUs. With `interpret`, it runs in Pallas's interpreter."""
     run_count, heads, rows, dim = q.shape
     page_tokens = cache.shape[2]
     tile_pages = _TILE_TOKENS // page_tokens
@@ -39,9 +40,12 @@ def hopper_attention(
     row_layout = matrix_layout.reduce(1)
 
     def across(column: Array, width: int) -> Array:
+        """One value for each row, repeated across `width` columns."""
         return jax.lax.broadcast_in_dim(column, (MAX_ROWS, width), [0])
 
     def product(left: Any, right: Any, width: int) -> Array:
+        """`left @ right` on the tensor cores, from operands in shared memory."""
+
         def multiply(accumulator: Any) -> Array:
             plgpu.wgmma(accumulator, left, right)
             return accumulator[...]
@@ -49,7 +53,7 @@ def hopper_attention(
         return pl.run_scoped(multiply, plgpu.ACC((MAX_ROWS, width), jnp.float32))
 
     def attend_run(run: Array, page_count: Array, inputs: Any, outputs: Any, scratch: Any) -> None:
-        q_ref, cache_ref, pages_ref, offset_ref, _, *bound_refs = inputs
+        q_ref, cache_ref, pages_ref, offset_ref, _, end_ref, *first_refs = inputs
         q_smem, weights_smem, tiles_smem, logsumexp_smem, q_barrier, tile_barriers = scratch
         head = jax.lax.axis_index("head")
         offset = offset_ref[run]
@@ -57,6 +61,8 @@ def hopper_attention(
         used_rows = pl.ds(0, copied_rows)
 
         def fetch(tile: Any, stage: Any) -> None:
+            """Start to copy a tile's pages into the buffer `stage`, if the run has that tile."""
+
             @pl.when(tile < tile_count)
             def _() -> None:
                 # A short last tile repeats its last page, so that it holds no stale NaN.
@@ -73,7 +79,8 @@ def hopper_attention(
         plgpu.copy_gmem_to_smem(q_ref.at[run, head], q_smem.at[used_rows], q_barrier)
         for stage in range(_STAGES):
             fetch(stage, stage)
-        end, *first = (_load(ref.at[run], row_layout) for ref in bound_refs)
+        end = _load(end_ref.at[run], row_layout)
+        first = _load(first_refs[0].at[run], row_layout) if first_refs else None
         plgpu.barrier_wait(q_barrier)
 
         def add_tile(tile: Array, state: Any) -> Any:
@@ -84,10 +91,10 @@ def hopper_attention(
             scores = product(q_smem, keys.transpose((1, 0)), _TILE_TOKENS)
             scores = soft_cap(scores * dim**-0.5, cap) * math.log2(math.e)
             column = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-            place = plgpu.layout_cast(column, matrix_layout) + tile * _TILE_TOKENS
-            scores = jnp.where(place < across(end, _TILE_TOKENS), scores, MASKED)
-            if first:
-                scores = jnp.where(place >= across(first[0], _TILE_TOKENS), scores, MASKED)
+            key_index = plgpu.layout_cast(column, matrix_layout) + tile * _TILE_TOKENS
+            scores = jnp.where(key_index < across(end, _TILE_TOKENS), scores, MASKED)
+            if first is not None:
+                scores = jnp.where(key_index >= across(first, _TILE_TOKENS), scores, MASKED)
             peak = jnp.maximum(old_peak, scores.max(axis=1))
             weights = jnp.exp2(scores - across(peak, _TILE_TOKENS))
             decay = jnp.exp2(old_peak - peak)
@@ -136,10 +143,11 @@ def hopper_attention(
         outputs = refs[len(arguments) : len(arguments) + 2]
         scratch = refs[len(arguments) + 2 :]
         run = jax.lax.axis_index("run")
-        page_count = inputs[4][run]
+        _, _, _, _, page_count_ref, *_ = inputs
+        page_count = page_count_ref[run]
         pl.when(page_count > 0)(lambda: attend_run(run, page_count, inputs, outputs, scratch))
 
-    swizzled = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     output, logsumexp = plgpu.kernel(
         kernel,
         out_type=[

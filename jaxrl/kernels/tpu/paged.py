@@ -25,6 +25,7 @@ _MAX_BLOCK_TOKENS = 512
 
 
 def tpu_attention(q: Queries, cache: Pages, runs: Runs, cap: float | None) -> Attended:
+    """The paged kernel for TPUs."""
     run_count, heads, rows, dim = q.shape
     page_tokens = cache.shape[2]
     page_bytes = heads * page_tokens * 2 * dim * cache.dtype.itemsize
@@ -41,12 +42,13 @@ def tpu_attention(q: Queries, cache: Pages, runs: Runs, cap: float | None) -> At
 
     def kernel(*refs: Any) -> None:
         pages_ref, offset_ref, count_ref, before_ref, next_ref = refs[: len(scalars)]
-        q_ref, cache_ref, end_ref, *first_ref = refs[len(scalars) : -4]
+        q_ref, cache_ref, end_ref, *first_refs = refs[len(scalars) : -4]
         output_ref, logsumexp_ref, buffers, semaphores = refs[-4:]
         run = pl.program_id(0)
         block_count = pl.cdiv(count_ref[run], block_pages)
 
         def each_copy(run: Array, block: Any, act: Callable[[Any], None]) -> None:
+            """Call `act` on the copy of each page of a block, to start it or to wait for it."""
             buffer = (before_ref[run] + block) % 2
             first_page = block * block_pages
 
@@ -65,28 +67,28 @@ def tpu_attention(q: Queries, cache: Pages, runs: Runs, cap: float | None) -> At
 
         def add_block(block: Array, state: SoftmaxState) -> SoftmaxState:
             is_last = block == block_count - 1
-            coming_run = jnp.where(is_last, next_ref[run], run)
-            coming_block = jnp.where(is_last, 0, block + 1)
+            prefetch_run = jnp.where(is_last, next_ref[run], run)
+            prefetch_block = jnp.where(is_last, 0, block + 1)
 
-            @pl.when(coming_run < run_count)
+            @pl.when(prefetch_run < run_count)
             def _() -> None:
-                each_copy(coming_run, coming_block, lambda copy: copy.start())
+                each_copy(prefetch_run, prefetch_block, lambda copy: copy.start())
 
             each_copy(run, block, lambda copy: copy.wait())
-            both = buffers[(before_ref[run] + block) % 2]
+            keys_and_values = buffers[(before_ref[run] + block) % 2]
             column = jax.lax.broadcasted_iota(jnp.int32, (heads, rows, block_tokens), 2)
-            place = block * block_tokens + column
-            seen = place < end_ref[...]
-            if first_ref:
-                seen &= place >= first_ref[0][...]
-            scores = masked_scores(q_ref[...], both[..., :dim], seen, cap)
-            return state.add(scores, both[..., dim:])
+            key_index = block * block_tokens + column
+            visible = key_index < end_ref[...]
+            if first_refs:
+                visible &= key_index >= first_refs[0][...]
+            scores = masked_scores(q_ref[...], keys_and_values[..., :dim], visible, cap)
+            return state.add(scores, keys_and_values[..., dim:])
 
         state = jax.lax.fori_loop(0, block_count, add_block, SoftmaxState.empty(q_ref.shape))
         output_ref[...] = (state.output / state.total).astype(q.dtype)
         logsumexp_ref[...] = state.peak + jnp.log(state.total)
 
-    def of_one_run(*shape: int) -> pl.BlockSpec:
+    def one_run_spec(*shape: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, *shape), lambda run, *_: (run, 0, 0, 0))
 
     output, logsumexp = pl.pallas_call(
@@ -99,11 +101,11 @@ def tpu_attention(q: Queries, cache: Pages, runs: Runs, cap: float | None) -> At
             num_scalar_prefetch=len(scalars),
             grid=(run_count,),
             in_specs=[
-                of_one_run(heads, rows, dim),
+                one_run_spec(heads, rows, dim),
                 pl.BlockSpec(memory_space=pl.ANY),
-                *[of_one_run(1, rows, 1)] * len(bounds),
+                *[one_run_spec(1, rows, 1)] * len(bounds),
             ],
-            out_specs=[of_one_run(heads, rows, dim), of_one_run(heads, rows, 1)],
+            out_specs=[one_run_spec(heads, rows, dim), one_run_spec(heads, rows, 1)],
             scratch_shapes=[
                 pltpu.VMEM((2, heads, block_tokens, 2 * dim), cache.dtype),
                 pltpu.SemaphoreType.DMA((2,)),

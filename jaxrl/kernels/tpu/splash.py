@@ -1,4 +1,4 @@
-"""Tree attention on TPU: splash attention, with a mask that the kernel computes itself.
+"""Packed attention for TPUs: splash attention, with a mask that the kernel computes itself.
 
 Splash gives a mask function one integer per query, which has room for two indices: the query's own
 and its segment's first. So the keys are passed twice. A response finds its prompt in the first
@@ -30,13 +30,14 @@ def splash_attention(
     q: Array,
     k: Array,
     v: Array,
-    tree: PrefixMask,
-    sight: AttentionOptions,
+    mask: PrefixMask,
+    options: AttentionOptions,
     *,
     block: int = _BLOCK_TOKENS,
 ) -> Float[Array, "rows tokens heads dim"]:
-    if sight.window:  # the mask's integer has no room for a third index
-        return attention_by_sequence(functools.partial(_windowed, sight, block), q, k, v, tree)
+    """The packed kernel for TPUs. `block` is the most tokens in a block of queries or keys."""
+    if options.window:  # The mask function's integer has no room for a third index.
+        return attention_by_sequence(functools.partial(_windowed, options, block), q, k, v, mask)
     tokens = q.shape[1]
     if tokens > _MAX_TOKENS:
         raise InputError(
@@ -48,33 +49,49 @@ def splash_attention(
     def padded(x: Array) -> Array:
         return jnp.pad(x, [(0, 0), (0, -tokens % block)] + [(0, 0)] * (x.ndim - 2))
 
-    inputs = jax.tree.map(padded, (q * q.shape[-1] ** -0.5, k, v, tree))
-    return jax.vmap(functools.partial(_one_row, sight, block))(*inputs)[:, :tokens]
+    inputs = jax.tree.map(padded, (q * q.shape[-1] ** -0.5, k, v, mask))
+    return jax.vmap(functools.partial(_one_row, options, block))(*inputs)[:, :tokens]
 
 
-def _windowed(sight: AttentionOptions, block: int, q: Array, k: Array, v: Array) -> Array:
-    """Plain causal rows, each token seeing only its window."""
+def _block_sizes(block: int) -> splash.BlockSizes:
+    """One size for every block of the forward and the backward kernels."""
+    return splash.BlockSizes(
+        block_q=block,
+        block_kv=block,
+        block_kv_compute=block,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_kv_dkv_compute=block,
+        block_q_dq=block,
+        block_kv_dq=block,
+    )
+
+
+def _windowed(options: AttentionOptions, block: int, q: Array, k: Array, v: Array) -> Array:
+    """Splash attention over plain causal rows, in which each token sees only its window."""
     _, tokens, heads, dim = q.shape
-    assert sight.window is not None
-    mask = masks.LocalMask((tokens, tokens), (sight.window - 1, 0), offset=0)
+    assert options.window is not None
+    mask = masks.LocalMask((tokens, tokens), (options.window - 1, 0), offset=0)
     with jax.ensure_compile_time_eval():
         kernel = splash.make_splash_mha_single_device(
             masks.MultiHeadMask([mask] * heads),
-            block_sizes=splash.BlockSizes(*[math.gcd(tokens, block)] * 8),  # type: ignore[arg-type]
-            attn_logits_soft_cap=sight.soft_cap,
+            block_sizes=_block_sizes(math.gcd(tokens, block)),
+            attn_logits_soft_cap=options.soft_cap,
         )
     output: Any = jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q * dim**-0.5, k, v)))
     return output.swapaxes(1, 2)
 
 
 def _one_row(
-    sight: AttentionOptions, block: int, q: Array, k: Array, v: Array, tree: PrefixMask
+    options: AttentionOptions, block: int, q: Array, k: Array, v: Array, mask: PrefixMask
 ) -> Array:
-    tokens, spans = len(q), tree.spans()
+    tokens = len(q)
+    spans = mask.spans()
     index = jnp.arange(tokens)
-    start = jnp.where(tree.segment == 0, index, spans.start)  # padding sees only itself
+    start = jnp.where(mask.segment == 0, index, spans.start)  # Padding sees only itself.
 
     def touched(first: Array, end: Array) -> Bool[Array, "query_blocks key_blocks"]:
+        """Which blocks of keys each block of queries needs, for keys from `first` to `end`."""
         edges = jnp.arange(0, tokens, block)
         overlap = jnp.maximum(first[:, None], edges) < jnp.minimum(end[:, None], edges + block)
         return overlap.reshape(-1, block, len(edges)).any(1)
@@ -91,33 +108,40 @@ def _one_row(
         )
 
     by_query = schedule(_next_active(active))
+    by_key = schedule(_next_active(active.T).T)
     kernel = splash.SplashAttentionKernel(
-        by_query,
-        by_query,
-        schedule(_next_active(active.T).T),
-        block_sizes=splash.BlockSizes(*[block] * 8),  # type: ignore[arg-type]
+        fwd_mask_info=by_query,
+        dq_mask_info=by_query,
+        dkv_mask_info=by_key,
+        block_sizes=_block_sizes(block),
         is_mqa=False,
         save_residuals=False,
         mask_value=splash.DEFAULT_MASK_VALUE,
-        attn_logits_soft_cap=sight.soft_cap,
+        attn_logits_soft_cap=options.soft_cap,
         residual_checkpoint_name=None,
         mask_function=functools.partial(_visible, tokens),
         interpret=False,
     )
-    prompts_only = jnp.where((tree.segment == tree.parent) & (tree.segment > 0), tree.parent, -1)
-    groups = splash.SegmentIds(q=tree.parent, kv=jnp.concatenate([prompts_only, tree.parent]))
-    k, v = (jnp.concatenate([x, x]).swapaxes(0, 1) for x in (k, v))
+    prompts_only = jnp.where((mask.segment == mask.parent) & (mask.segment > 0), mask.parent, -1)
+    groups = splash.SegmentIds(q=mask.parent, kv=jnp.concatenate([prompts_only, mask.parent]))
+    k = jnp.concatenate([k, k]).swapaxes(0, 1)
+    v = jnp.concatenate([v, v]).swapaxes(0, 1)
     output: Array = kernel(q.swapaxes(0, 1), k, v, groups)  # type: ignore[assignment]
     return output.swapaxes(0, 1)
 
 
 def _visible(tokens: int, query: Array, key: Array) -> Array:
-    index, start = jax.lax.shift_right_logical(query, _INDEX_BITS), query & (_MAX_TOKENS - 1)
+    """The mask function. `key` counts through both copies of the keys, of `tokens` each."""
+    index = jax.lax.shift_right_logical(query, _INDEX_BITS)
+    start = query & (_MAX_TOKENS - 1)
     return (key < start) | ((key >= tokens + start) & (key <= tokens + index))
 
 
 def _next_active(active: Bool[Array, "outer inner"]) -> Int[Array, "outer inner"]:
-    """What each grid step fetches: a skipped one, the block that is needed next or was last."""
+    """The block that each grid step fetches.
+
+    A step that is skipped fetches the next active block, or the last one if none follows.
+    """
     index = jnp.arange(active.shape[1])
     following = jax.lax.cummin(jnp.where(active, index, len(index)), axis=1, reverse=True)
     return jnp.minimum(following, jnp.where(active, index, 0).max(1, keepdims=True))

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from jaxrl.errors import InputError, RunError, may_pass
 from jaxrl.models.spec import ModelSpec, read_spec
-from jaxrl.storage.paths import Location, locate, read_json
+from jaxrl.storage.paths import Location, is_in_bucket, locate, read_json
 from jaxrl.tokenization.tokenizer import TOOL_TEMPLATE, Tokenizer
 
-_DESCRIPTION = [
+_DESCRIPTION_FILES = [
     TOOL_TEMPLATE,
     "added_tokens.json",
     "chat_template.jinja",
@@ -23,11 +23,11 @@ _DESCRIPTION = [
     "tokenizer_config.json",
     "vocab.json",
 ]
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 def find_folder(path: str | None, *, with_weights: bool) -> Location:
-    """A hub name is downloaded first."""
+    """The folder of a model's files. For a hub name they are downloaded first."""
     if not path:
         raise InputError("model.path is not set; give a Hugging Face folder or hub name.")
     folder = locate(path)
@@ -49,17 +49,18 @@ def read_config(folder: Location) -> ModelSpec:
     return read_spec(read_json(folder / "config.json"), str(folder / "config.json"))
 
 
-def read_tokenizer(folder: Location, today: date, architecture: ModelSpec) -> Tokenizer:
+def read_tokenizer(folder: Location, today: date, spec: ModelSpec) -> Tokenizer:
     tokenizer = _tokenizer(folder, today)
-    tokenizer.limit(architecture.vocab_size)
+    tokenizer.limit(spec.vocab_size)
     return tokenizer
 
 
 def copy_description(source: Location, target: Location, but: str = "") -> None:
-    """The config, the tokenizer and the chat templates."""
-    for name in _DESCRIPTION:
+    """Copy the config, the tokenizer and the chat templates, except the file named `but`."""
+    for name in _DESCRIPTION_FILES:
         if name != but and (source / name).is_file():
-            if isinstance(file := target / name, Path):
+            file = target / name
+            if not is_in_bucket(file):
                 file.parent.mkdir(exist_ok=True)
             file.write_bytes((source / name).read_bytes())
 
@@ -79,17 +80,18 @@ def _download(name: str, with_weights: bool) -> Path:
     import huggingface_hub
     from huggingface_hub.utils import disable_progress_bars
 
-    patterns = _DESCRIPTION + _WEIGHTS if with_weights else _DESCRIPTION
+    patterns = _DESCRIPTION_FILES + _WEIGHT_FILES if with_weights else _DESCRIPTION_FILES
     try:
         with disable_progress_bars():
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the type depends on the client's HTTP library
         reason = " ".join(str(error).split())
-        replies = (getattr(e, "response", None) for e in (error, error.__cause__))
+        replies = (getattr(cause, "response", None) for cause in (error, error.__cause__))
         status = next((reply.status_code for reply in replies if reply is not None), None)
         # No reply may be a mistyped folder on a machine that is offline; not so for the weights,
         # which are asked for once the hub has supplied the config.
-        if may_pass(status) if status else with_weights:
+        is_transient = may_pass(status) if status else with_weights
+        if is_transient:
             raise RunError(f"The download of {name} failed; try again. {reason}") from error
         raise InputError(
             f"model.path: {name} is not a folder, and the hub did not supply it: {reason}"

@@ -14,19 +14,20 @@ from jaxrl.models.hf.safetensors_file import FLOATS, Tensor, list_tensors
 from jaxrl.models.network import Network, Params
 from jaxrl.storage.paths import Location, read_json
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 _READERS = 8
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 class TensorFiles:
-    """Tensors, checked from their files' headers against those that the model declares."""
+    """A model's tensors in safetensors files. Only the headers are read to check them."""
 
     def __init__(
         self, folder: Location, tensors: Iterable[tuple[str, Tensor]], shapes: Shapes
     ) -> None:
-        """`tensors` come under the model's names."""
+        """`tensors` pairs each with the model's name for it; `shapes` is what the model needs."""
         self._shapes = shapes
         self._tensors: dict[str, Tensor] = {}
         for name, tensor in tensors:
@@ -58,13 +59,15 @@ class TensorFiles:
         self._tensors[name] = tensor
 
     def load(self, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Params:
-        """With the types and shardings asked for, whatever the files' type."""
+        """The params, with the dtypes and shardings asked for, whatever the files' dtype."""
         with ThreadPoolExecutor(_READERS) as pool:
             return {name: _load(self._tensors[name], like, pool) for name, like in abstract.items()}
 
     def fingerprint(self) -> str:
-        """Of the first, middle and last row of every tensor: quick at any size, and changed by
-        any fine-tuning, but not by another split into files."""
+        """A hash of the first, middle and last row of every tensor.
+
+        It is quick at any size. Any fine-tuning changes it; another split into files does not.
+        """
         with ThreadPoolExecutor(_READERS) as pool:
             digests = pool.map(self._digest, sorted(self._tensors))
         return hashlib.sha256(b"".join(digests)).hexdigest()
@@ -77,21 +80,32 @@ class TensorFiles:
 
 
 def _load(tensor: Tensor, like: jax.ShapeDtypeStruct, pool: ThreadPoolExecutor) -> jax.Array:
-    """A file is cheap to read only by rows. So devices get rows, and then trade."""
+    """Load one tensor.
+
+    A file is cheap to read only by rows. So each device first gets whole rows, and the devices
+    then exchange them to reach the target sharding.
+    """
     target: NamedSharding = like.sharding
-    mesh, count = target.mesh, tensor.shape[0]
-    first = target
-    if mesh.size > 1 and len(tensor.shape) > 1 and count % mesh.size == 0:
-        first = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    indices = first.addressable_devices_indices_map(tensor.shape).values()
-    spans = {index[0].indices(count)[:2] for index in indices if index}
-    parts = {span: pool.submit(tensor.rows, *span) for span in spans}
+    mesh = target.mesh
+    row_count = tensor.shape[0]
+    read_sharding = target
+    if mesh.size > 1 and len(tensor.shape) > 1 and row_count % mesh.size == 0:
+        read_sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+    def row_span(index: Any) -> tuple[int, int]:
+        start, stop, _ = index[0].indices(row_count)
+        return start, stop
+
+    indices = read_sharding.addressable_devices_indices_map(tensor.shape).values()
+    spans = {row_span(index) for index in indices if index}
+    reads = {span: pool.submit(tensor.rows, *span) for span in spans}
 
     def shard(index: Any) -> np.ndarray:
-        return np.asarray(parts[index[0].indices(count)[:2]].result()[:, *index[1:]], like.dtype)
+        rows = reads[row_span(index)].result()
+        return np.asarray(rows[:, *index[1:]], like.dtype)
 
-    loaded = jax.make_array_from_callback(tensor.shape, first, shard)
-    return loaded if first is target else jax.jit(_same, out_shardings=target)(loaded)
+    loaded = jax.make_array_from_callback(tensor.shape, read_sharding, shard)
+    return loaded if read_sharding is target else jax.jit(_same, out_shardings=target)(loaded)
 
 
 def _same(array: jax.Array) -> jax.Array:
@@ -99,18 +113,25 @@ def _same(array: jax.Array) -> jax.Array:
 
 
 def base_tensors(folder: Location, model: Network) -> TensorFiles:
+    """The tensors of a model without its adapter."""
     if (folder / "adapter_config.json").is_file():
         raise InputError(f"{folder} also holds an adapter; move it out, and set model.lora_path.")
     tensors = (tensor for path in _weight_files(folder) for tensor in list_tensors(path))
     # Old files store the rotary frequencies, which are derived.
-    named = ((t.name, t) for t in tensors if not t.name.endswith(".rotary_emb.inv_freq"))
+    named = (
+        (tensor.name, tensor)
+        for tensor in tensors
+        if not tensor.name.endswith(".rotary_emb.inv_freq")
+    )
     return TensorFiles(folder, named, {name: model.param_specs[name].shape for name in model.base})
 
 
 def _weight_files(folder: Location) -> list[Location]:
-    if (single := folder / "model.safetensors").is_file():
+    single = folder / "model.safetensors"
+    if single.is_file():
         return [single]
-    if weight_map := read_json(folder / "model.safetensors.index.json").get("weight_map"):
+    weight_map = read_json(folder / "model.safetensors.index.json").get("weight_map")
+    if weight_map:
         return [folder / name for name in sorted(set(weight_map.values()))]
     raise InputError(
         f"{folder} has neither model.safetensors nor model.safetensors.index.json. "

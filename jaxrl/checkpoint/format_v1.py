@@ -1,0 +1,302 @@
+"""Version 1 of the stored format, with every key spelled out.
+
+Users' checkpoints depend on the strings in this file, and on no Python name. A key may be added if
+its absence has a meaning. Any other change takes a new version, and a migration from this one.
+
+A checkpoint is the Orbax folder `checkpoints/<step>`, with three items. The parameters are stored
+under their Hugging Face names, and the settings under their public names.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxrl.checkpoint.state import Fingerprint, RunIdentity, RunState, TrainerState
+from jaxrl.config.parse import parse
+from jaxrl.errors import InputError
+from jaxrl.types import (
+    CollectorState,
+    Draw,
+    Group,
+    Ledger,
+    Score,
+    Trajectory,
+    Turn,
+    shared_length,
+)
+
+if TYPE_CHECKING:
+    from jaxrl.models.model import Model
+
+Json = Mapping[str, Any]
+
+FORMAT_VERSION = 1
+PARAMS_ITEM = "weights"
+"""The trained parameters: all of them, or a LoRA adapter's."""
+OPTIMIZER_ITEM = "optimizer"
+"""The optimizer's state. It is absent if the optimizer has none."""
+STATE_ITEM = "state"
+"""The JSON object that `encode_run` or `encode_trainer` gives."""
+
+_INTEGERS = "<i4"
+_FLOATS = "<f4"
+_TOKEN_FIELDS = {
+    # A trajectory's field: its key, and the type of its numbers.
+    "sampled_logprobs": ("logprobs", _FLOATS),
+    "entropies": ("entropies", _FLOATS),
+    "policy_versions": ("policy_versions", _INTEGERS),
+}
+
+
+def check_version(stored: Json, source: object) -> None:
+    version = stored.get("format_version")
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{source} has the format version {version}, and this jaxrl reads {FORMAT_VERSION}. "
+            "Upgrade jaxrl."
+        )
+
+
+def digest(stored: Json) -> str:
+    """The fingerprint of a checkpoint that another run starts from."""
+    return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
+
+
+def encode_trainer(state: TrainerState) -> dict[str, Any]:
+    """The state that `Trainer.save` writes. A run's state has these keys too."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "updates": state.updates,
+        "skipped_updates": state.skipped_updates,
+        "optimizer": state.optimizer,
+        "origin": {"model": state.model},
+    }
+
+
+def decode_trainer(stored: Json) -> TrainerState:
+    return TrainerState(
+        updates=stored["updates"],
+        skipped_updates=stored["skipped_updates"],
+        optimizer=stored.get("optimizer", ""),
+        model=stored["origin"]["model"],
+    )
+
+
+def is_run(stored: Json) -> bool:
+    """Whether a training run wrote this state, and not `Trainer.save`."""
+    return "config" in stored
+
+
+def encode_run(state: RunState) -> dict[str, Any]:
+    identity = state.identity
+    return encode_trainer(state.trainer) | {
+        "step": state.step,
+        "config": dataclasses.asdict(state.config),
+        "origin": {
+            "date": identity.date,
+            "planned_updates": identity.planned_updates,
+            "model": state.trainer.model,
+            "data": {"rows": identity.data_rows, "fingerprint": identity.data_fingerprint},
+        },
+        "judges": state.scoring_digest,
+        "teacher": state.teacher,
+        "collector": state.collector,
+    }
+
+
+def decode_run(stored: Json) -> RunState:
+    origin = stored["origin"]
+    return RunState(
+        step=stored["step"],
+        trainer=decode_trainer(stored),
+        config=parse(stored["config"]),
+        identity=RunIdentity(
+            date=origin["date"],
+            planned_updates=origin["planned_updates"],
+            data_rows=origin["data"]["rows"],
+            data_fingerprint=origin["data"]["fingerprint"],
+        ),
+        scoring_digest=stored.get("judges", ""),
+        teacher=stored.get("teacher"),
+        collector=stored["collector"],
+    )
+
+
+def encode_model(
+    model: Model, *, tokenizer: str, base: str | None, adapter: str | None
+) -> Fingerprint:
+    """A model's fingerprint, given those of its files. None stands for files that were not read."""
+    spec = model.spec
+    scaling = spec.rope_scaling
+    lora = model.network.lora
+    stored: Fingerprint = {
+        "model_type": spec.model_type,
+        "vocab_size": spec.vocab_size,
+        "hidden_size": spec.hidden_size,
+        "intermediate_size": spec.intermediate_size,
+        "num_hidden_layers": spec.num_hidden_layers,
+        "num_attention_heads": spec.num_attention_heads,
+        "num_key_value_heads": spec.num_key_value_heads,
+        "head_dim": spec.head_dim,
+        "max_position_embeddings": spec.max_position_embeddings,
+        "rms_norm_eps": spec.rms_norm_eps,
+        "initializer_range": spec.initializer_range,
+        "tie_word_embeddings": spec.tie_word_embeddings,
+        "rope_theta": spec.rope_theta,
+        "rope_scaling": {
+            "rope_type": scaling.rope_type,
+            "factor": scaling.factor,
+            "original_max_position_embeddings": scaling.original_max_position_embeddings,
+            "low_freq_factor": scaling.low_freq_factor,
+            "high_freq_factor": scaling.high_freq_factor,
+            "beta_fast": scaling.beta_fast,
+            "beta_slow": scaling.beta_slow,
+            "attention_factor": scaling.attention_factor,
+        },
+        "sliding_layers": spec.sliding_layers,
+        "sliding_window": spec.sliding_window,
+        "rope_local_base_freq": spec.rope_local_base_freq,
+        "attention_bias": spec.attention_bias,
+        "mlp_bias": spec.mlp_bias,
+        "query_pre_attn_scalar": spec.query_pre_attn_scalar,
+        "attn_logit_softcapping": spec.attn_logit_softcapping,
+        "final_logit_softcapping": spec.final_logit_softcapping,
+        "tokenizer or chat template": tokenizer,
+        "template arguments": model.settings.template_arguments or {},
+        "LoRA settings": lora and {"rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets},
+    }
+    if lora and model.settings.random_weights:
+        stored["run.seed of the random base"] = model.seed
+    if base is not None:
+        stored["starting weights"] = base
+    if adapter is not None:
+        stored["starting adapter"] = adapter
+    return json.loads(json.dumps(stored))  # with lists for tuples, as a checkpoint gives it back
+
+
+def encode_collector(state: CollectorState) -> dict[str, Any]:
+    """The carried groups are stored without their prompts, which the data gives again."""
+    ledger = state.ledger
+    return {
+        "prompt_source": dict(state.source_state),
+        "ledger": {
+            "drawn": ledger.drawn,
+            "trained": ledger.trained,
+            "filtered": ledger.filtered,
+            "failed": ledger.failed,
+            "pending": ledger.pending,
+        },
+        "ready": [_encode_group(group) for group in state.ready],
+        "running": [_encode_group(group) for group in state.running],
+    }
+
+
+def decode_collector(stored: Json, get_draw: Callable[[int], Draw]) -> CollectorState:
+    counts = stored["ledger"]
+    ledger = Ledger(
+        drawn=counts["drawn"],
+        trained=counts["trained"],
+        filtered=counts["filtered"],
+        failed=counts["failed"],
+        pending=counts["pending"],
+    )
+    return CollectorState(
+        # Where the iterator's state is absent, the count of draws is its position.
+        source_state=stored.get("prompt_source", {"next_index": ledger.drawn}),
+        ledger=ledger,
+        ready=tuple(_decode_group(group, get_draw) for group in stored.get("ready", ())),
+        running=tuple(_decode_group(group, get_draw) for group in stored.get("running", ())),
+    )
+
+
+def _encode_group(group: Group) -> dict[str, Any]:
+    return {
+        "draw_index": group.draw.index,
+        "responses": [_encode_trajectory(trajectory) for trajectory in group.trajectories],
+    }
+
+
+def _decode_group(stored: Json, get_draw: Callable[[int], Draw]) -> Group:
+    trajectories = tuple(_decode_trajectory(trajectory) for trajectory in stored["responses"])
+    return Group(draw=get_draw(stored["draw_index"]), trajectories=trajectories)
+
+
+def _encode_trajectory(trajectory: Trajectory) -> dict[str, Any]:
+    score = trajectory.score
+    stored: dict[str, Any] = {
+        "sample_index": trajectory.sample_index,
+        "stop_reason": trajectory.stop_reason,
+        "completion": trajectory.completion,
+        "tokens": _encode_array(trajectory.tokens, _INTEGERS),
+        "score": {"reward": score.reward, "parts": score.parts, "failure": score.failure},
+    }
+    for name, values in trajectory.fields.items():
+        key, number_type = _TOKEN_FIELDS[name]
+        stored[key] = _encode_array(values, number_type)
+    if trajectory.is_episode:
+        stored["turns"] = list(_encode_turns(trajectory.turns))
+    return stored
+
+
+def _decode_trajectory(stored: Json) -> Trajectory:
+    score = stored["score"]
+    fields = {
+        name: _decode_array(stored[key], number_type)
+        for name, (key, number_type) in _TOKEN_FIELDS.items()
+    }
+    return Trajectory(
+        sample_index=stored["sample_index"],
+        tokens=_decode_array(stored["tokens"], _INTEGERS),
+        fields=fields,
+        stop_reason=stored["stop_reason"],
+        completion=stored["completion"],
+        score=Score(reward=score["reward"], parts=tuple(score["parts"]), failure=score["failure"]),
+        turns=tuple(_decode_turns(stored.get("turns", ()))),
+        is_episode="turns" in stored,
+    )
+
+
+def _encode_turns(turns: Iterable[Turn]) -> Iterator[dict[str, Any]]:
+    """A turn's prompt is stored from where it departs from the turn before."""
+    before: list[int] = []
+    for turn in turns:
+        shared = shared_length(before, turn.prompt_tokens)
+        yield {
+            "shared_tokens": shared,
+            "prompt_tokens": _encode_array(turn.prompt_tokens[shared:], _INTEGERS),
+            "tokens": _encode_array(turn.tokens, _INTEGERS),
+            "stop_reason": turn.stop_reason,
+            "observation": turn.observation,
+            "completion": turn.completion,
+        }
+        before = turn.sequence
+
+
+def _decode_turns(stored_turns: Iterable[Json]) -> Iterator[Turn]:
+    before: list[int] = []
+    for stored in stored_turns:
+        new_prompt_tokens = _decode_array(stored["prompt_tokens"], _INTEGERS).tolist()
+        turn = Turn(
+            prompt_tokens=before[: stored["shared_tokens"]] + new_prompt_tokens,
+            tokens=_decode_array(stored["tokens"], _INTEGERS).tolist(),
+            stop_reason=stored["stop_reason"],
+            observation=stored["observation"],
+            completion=stored["completion"],
+        )
+        yield turn
+        before = turn.sequence
+
+
+def _encode_array(values: Any, number_type: str) -> str:
+    return base64.b64encode(np.asarray(values).astype(number_type).tobytes()).decode()
+
+
+def _decode_array(text: str, number_type: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), number_type)

@@ -1,0 +1,78 @@
+"""A reference to one checkpoint of a run, and the paths that name one."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from jaxrl.checkpoint import format_v1
+from jaxrl.checkpoint.manager import read_state
+from jaxrl.checkpoint.state import RunState
+from jaxrl.distributed.hosts import HostGroup
+from jaxrl.errors import InputError
+from jaxrl.storage.paths import Location, locate, read_json
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointRef:
+    """A run's checkpoint as a source of parameters."""
+
+    workdir: Location
+    state: RunState
+    """The run's state without its carried samples, which only a resume needs."""
+    fingerprint: str
+    """A digest of the whole state. Unlike the parameters' values, one host can read that."""
+
+
+class _RunPath(NamedTuple):
+    workdir: Location
+    step: int | None
+    """None stands for the newest checkpoint."""
+
+
+def read_run(workdir: Location, step: int | None = None) -> dict[str, object] | None:
+    """The stored state of a run's newest checkpoint, or of that of `step`, if there is one."""
+    stored = read_state(workdir, step)
+    if stored and not format_v1.is_run(stored.content):
+        raise InputError(f"{workdir} is no run: Trainer.save wrote it. Read it by Trainer.restore.")
+    return stored.content if stored else None
+
+
+def find_checkpoint(workdir: Location, hosts: HostGroup, step: int | None = None) -> CheckpointRef:
+    """The newest checkpoint of a run, or that of `step`."""
+
+    def read() -> CheckpointRef:
+        stored = read_run(workdir, step)
+        if stored is None:
+            which = "" if step is None else f" of step {step}"
+            raise InputError(f"There is no checkpoint{which} in {workdir}.")
+        state = replace(format_v1.decode_run(stored), collector={})
+        return CheckpointRef(workdir=workdir, state=state, fingerprint=format_v1.digest(stored))
+
+    return replace(hosts.broadcast(read), workdir=workdir)
+
+
+def checkpoint_named_by(path: str | None, hosts: HostGroup) -> CheckpointRef | None:
+    """The checkpoint that a `model.path` names, or None if it names a Hugging Face model."""
+    run = _run_at(path)
+    return find_checkpoint(run.workdir, hosts, run.step) if run else None
+
+
+def first_model(path: str | None) -> str | None:
+    """The Hugging Face model that a chain of runs began with. It has their spec and tokenizer."""
+    seen = set()
+    while run := _run_at(path):
+        if path in seen:
+            raise InputError(f"The run in {path} names itself as its starting model.")
+        seen.add(path)
+        path = read_json(run.workdir / "config.json")["model"]["path"]
+    return path
+
+
+def _run_at(path: str | None) -> _RunPath | None:
+    if not path:
+        return None
+    within = re.fullmatch(r"(.+)/checkpoints/(\d+)/*", path)
+    workdir = locate(within[1] if within else path)
+    if not {"format_version", "rollout"} <= read_json(workdir / "config.json").keys():
+        return None
+    return _RunPath(workdir=workdir, step=int(within[2]) if within else None)

@@ -1,0 +1,60 @@
+"""What a checkpoint holds beside its arrays. `format_v1.py` has the keys that store them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxrl.config.schema import Config
+
+Fingerprint = dict[str, Any]
+"""What a model is, wherever its files lie: a map from each trait's name to a JSON value."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerState:
+    """A trainer's counters, and what its arrays belong to."""
+
+    updates: int
+    skipped_updates: int
+    optimizer: str
+    """Which optimizer's state is stored. It is empty for AdamW."""
+    model: Fingerprint
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunIdentity:
+    """What is settled when a run first starts."""
+
+    date: str
+    """The day that chat templates see."""
+    planned_updates: int
+    """The default length of the learning-rate schedule."""
+    data_rows: int
+    data_fingerprint: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunState:
+    """A run between two steps."""
+
+    step: int
+    trainer: TrainerState
+    config: Config
+    """The settings as the user gave them, before any preset."""
+    identity: RunIdentity
+    scoring_digest: str
+    """A digest of the code of the rewards or the agent, and of the group filter."""
+    teacher: Fingerprint | None
+    collector: Mapping[str, Any]
+    """The collector's state as it is stored. Decoding it takes the run's data."""
+
+
+def model_differences(before: Fingerprint, after: Fingerprint) -> list[str]:
+    """A line for each trait that differs. A trait that `after` has not looked at is skipped."""
+    lines = []
+    for name, old in before.items():
+        new = after.get(name, old)
+        if new != old:
+            detail = "" if isinstance(old, str) else f" ({old} -> {new})"
+            lines.append(f"model.path: other {name}{detail}")
+    return lines

@@ -1,0 +1,110 @@
+"""Checks of the settings as a whole: those that contradict each other, and those without effect."""
+
+import math
+
+from jaxrl.config.parse import flatten
+from jaxrl.config.resolve import SUPERVISED_SETTINGS, ResolvedConfig, resolve
+from jaxrl.config.schema import Config
+from jaxrl.errors import InputError
+
+_CLIPS = ("algorithm.clip_low", "algorithm.clip_high")
+_CORRECTION_BOUNDS = ("algorithm.correction_level", "algorithm.correction_high")
+_OVERLONG = ("algorithm.overlong_tokens", "algorithm.overlong_penalty")
+_DECAY = ("optimizer.decay_updates", "optimizer.final_rate_fraction")
+_ADAMW = ("optimizer.beta1", "optimizer.beta2", "optimizer.epsilon", "optimizer.weight_decay")
+_EPISODES = (
+    "rollout.endpoint",
+    "rollout.max_turns",
+    "rollout.max_context_tokens",
+    "rollout.agent_timeout_seconds",
+)
+_PROMPTS = (
+    "data.system_prompt",
+    "data.prompt_template",
+    "data.max_prompt_tokens",
+    "data.long_prompts",
+)
+
+
+def check_training(config: ResolvedConfig) -> None:
+    """Refuse settings that no training run could keep to."""
+    rollout = config.rollout
+    algorithm = config.algorithm
+    per_step = rollout.prompts_per_step
+    in_flight = rollout.prompts_in_flight
+    if rollout.samples_per_prompt < algorithm.min_scored:
+        raise InputError(
+            f"rollout.samples_per_prompt={rollout.samples_per_prompt} leaves {algorithm.name} no "
+            f"baseline; it must be at least {algorithm.min_scored}."
+        )
+    if algorithm.advantage == "batch_std" and per_step * rollout.samples_per_prompt == 1:
+        raise InputError(
+            f"A step of one sample leaves {algorithm.name} no baseline; "
+            "raise rollout.prompts_per_step."
+        )
+    if rollout.drop_uniform_groups and rollout.samples_per_prompt == 1:
+        raise InputError(
+            "rollout.drop_uniform_groups would drop every group of rollout.samples_per_prompt=1."
+        )
+    if in_flight < per_step:
+        raise InputError(
+            f"rollout.prompts_in_flight={in_flight} is below rollout.prompts_per_step={per_step}."
+        )
+    minibatches = config.optimizer.minibatches_per_step
+    if minibatches > per_step:
+        raise InputError(
+            f"optimizer.minibatches_per_step={minibatches} is above "
+            f"rollout.prompts_per_step={per_step}, and a group is never split."
+        )
+    steps = math.ceil(in_flight / per_step)
+    least_staleness = steps * config.updates_per_step - 1
+    if rollout.max_staleness_updates < least_staleness:
+        raise InputError(
+            f"rollout.max_staleness_updates={rollout.max_staleness_updates} must be at least "
+            f"{least_staleness}: training the {in_flight} groups in flight takes {steps} step(s) "
+            f"of {config.updates_per_step} update(s)."
+        )
+    if algorithm.overlong_tokens > rollout.max_new_tokens:
+        raise InputError(
+            f"algorithm.overlong_tokens={algorithm.overlong_tokens} is above "
+            f"rollout.max_new_tokens={rollout.max_new_tokens}."
+        )
+    if algorithm.name == "distill" and not algorithm.teacher_path:
+        raise InputError("distill needs algorithm.teacher_path: the model to learn from.")
+    if algorithm.supervised and algorithm.teacher_path:
+        raise InputError("algorithm.teacher_path needs sampled responses, which sft has not.")
+
+
+def unused_settings(given: Config) -> list[str]:
+    """The settings that were changed from their defaults, and that others leave without effect."""
+    config = resolve(given)
+    algorithm = config.algorithm
+    values = flatten(given)
+    defaults = flatten(Config())
+    sampling = {name for name in values if name.startswith(("rollout.", "reward.", "eval."))}
+    sampling -= {"rollout.prompts_per_step", "eval.every_steps"}
+    scoring = {name for name in values if name.startswith("reward.")}
+    scoring -= {"reward.max_unscored_share"}
+    is_synchronous = config.rollout.prompts_in_flight == config.rollout.prompts_per_step
+    # Each rule is a condition, and the settings that have no effect when it holds.
+    rules = [
+        (bool(config.rollout.agent), [*scoring, *_PROMPTS]),
+        (not config.rollout.agent, _EPISODES),
+        (algorithm.supervised, [*sampling, *SUPERVISED_SETTINGS, "algorithm.mask_truncated"]),
+        (algorithm.surrogate not in ("clipped", "sequence_clipped", "cispo"), _CLIPS),
+        (algorithm.surrogate not in ("clipped", "sequence_clipped"), ["algorithm.dual_clip"]),
+        (algorithm.aggregation != "fixed_length", ["algorithm.normaliser_tokens"]),
+        (algorithm.correction == "none", _CORRECTION_BOUNDS),
+        (algorithm.correction == "truncate_carried" and is_synchronous, _CORRECTION_BOUNDS),
+        (algorithm.correction != "mask", ["algorithm.correction_low"]),
+        (not algorithm.kl_weight, ["algorithm.kl_estimator"]),
+        (not algorithm.overlong_tokens, ["algorithm.overlong_penalty"]),
+        (not algorithm.min_scored, _OVERLONG),
+        (not algorithm.teacher_path, ["algorithm.teacher_weight"]),
+        (config.updates_per_step == 1, [*_CLIPS, "algorithm.dual_clip"]),  # the ratio is 1
+        (config.optimizer.function is not None, _ADAMW),
+        (config.optimizer.decay == "constant", _DECAY),
+        (not config.model.lora_rank, ["model.lora_alpha", "model.lora_targets"]),
+    ]
+    unused = {name for holds, names in rules if holds for name in names}
+    return [name for name, value in values.items() if name in unused and value != defaults[name]]

@@ -1,1 +1,0 @@
-"""From scored groups to new weights."""

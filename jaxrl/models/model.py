@@ -1,0 +1,272 @@
+"""A model laid out on devices: what the sampler and the trainer are made from."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from jaxrl.checkpoint.state import Fingerprint
+from jaxrl.config.schema import MeshConfig, ModelConfig
+from jaxrl.distributed.heap import release_freed_memory
+from jaxrl.distributed.hosts import HostGroup
+from jaxrl.distributed.mesh import platform, sampling_mesh, training_mesh
+from jaxrl.errors import InputError
+from jaxrl.kernels.backends import Kernels, PagedKernel, choose_kernels
+from jaxrl.kernels.checks import Heads, find_faults, without_faulty
+from jaxrl.kernels.logprobs import Distribution
+from jaxrl.models.hf.export import export_model
+from jaxrl.models.lora import read_lora
+from jaxrl.models.network import Network, Params
+from jaxrl.models.spec import ModelSpec
+from jaxrl.storage.paths import Location, locate_workdir
+from jaxrl.tokenization.tokenizer import Tokenizer
+from jaxrl.types import Messages
+
+AbstractParams = dict[str, jax.ShapeDtypeStruct]
+
+_LARGE_PARAMETERS = 10**7
+"""A smaller model compiles at once, and its memory does not matter."""
+
+
+class Vocabulary(Protocol):
+    """The part of a tokenizer that the programs depend on. A plan may have no more than this."""
+
+    size: int
+    stop_ids: tuple[int, ...]
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class ModelFiles(Protocol):
+    """Where a model's description and its starting parameters come from."""
+
+    folder: Location
+    """The Hugging Face folder that has the config and the tokenizer."""
+
+    def load(self, model: "Model", abstract: AbstractParams) -> Params: ...
+
+    def fingerprint(self, model: "Model") -> Fingerprint: ...
+
+
+class Model:
+    """A language model's spec, tokenizer and files, with its mesh, compute type and kernels.
+
+    `jaxrl.load_model` makes one. It holds no trained parameters: a `Trainer` does. Making one
+    touches no device, so a plan can give it those of a pod that is not there.
+    """
+
+    def __init__(
+        self,
+        *,
+        spec: ModelSpec,
+        vocabulary: Vocabulary,
+        settings: ModelConfig,
+        mesh_settings: MeshConfig,
+        devices: Sequence[Any],
+        hosts: HostGroup,
+        files: ModelFiles | None = None,
+        seed: int = 0,
+        trainable: bool = True,
+    ) -> None:
+        """A model that is not `trainable` holds all its parameters in the compute type."""
+        self.spec = spec
+        self.vocabulary = vocabulary
+        self.settings = settings
+        self.hosts = hosts
+        self.seed = seed
+        self.trainable = trainable
+        self._files = files
+        self.network = Network(spec, read_lora(settings))
+
+        self.mesh = training_mesh(mesh_settings, devices)
+        spec.check_tensor_axis("mesh.tensor", self.mesh.shape["tensor"])
+        self.sampler_mesh = None
+        """The sampler's mesh if the user has chosen it. Otherwise the sampler chooses."""
+        if mesh_settings.sampler_tensor:
+            self.sampler_mesh = sampling_mesh(self.mesh, mesh_settings.sampler_tensor)
+            spec.check_tensor_axis("mesh.sampler_tensor", mesh_settings.sampler_tensor)
+
+        self.dtype = settings.dtype or ("float32" if platform(self.mesh) == "cpu" else "bfloat16")
+        self.abstract_params: AbstractParams = {
+            name: like if trainable else like.update(dtype=self.dtype)
+            for name, like in self.network.abstract(self.mesh, self.dtype).items()
+        }
+        self.kernels = Kernels()
+        if settings.kernels == "auto":
+            self.kernels = choose_kernels(
+                devices[0],
+                self.dtype,
+                spec.head_dim,
+                bool(spec.attn_logit_softcapping),
+                spec.num_attention_heads // spec.num_key_value_heads,
+            )
+
+    def encode(self, prompt: str | Messages) -> list[int]:
+        """The tokens of a prompt, up to where the model's response begins.
+
+        A string becomes a user's message if the model has a chat template.
+        """
+        is_chat = isinstance(prompt, list) and prompt and all(isinstance(m, dict) for m in prompt)
+        if not (isinstance(prompt, str) or is_chat):
+            raise InputError(f"A prompt is text or a list of messages, not {prompt!r:.100}.")
+        text = self.tokenizer.render(prompt, self.settings.template_arguments)
+        return self.tokenizer.encode([text])[0]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of some tokens, special ones included."""
+        return self.tokenizer.decode(self.check_tokens(tokens, "tokens").tolist())
+
+    def export(
+        self,
+        params: Params,
+        folder: str | os.PathLike[str],
+        *,
+        dtype: str | None = None,
+        adapter: bool = False,
+    ) -> None:
+        """Write `params` to a folder, as a model that transformers can load.
+
+        The folder must be new or empty, but for what `Trainer.save` wrote. `dtype` is by default
+        the compute type. A LoRA adapter is merged into the model, or with `adapter` is written
+        alone, for PEFT.
+        """
+        placed = self.place(params)
+        export_model(
+            self,
+            lambda names: {name: placed[name] for name in names},
+            locate_workdir(folder),
+            dtype=dtype or self.dtype,
+            as_adapter=adapter,
+        )
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert isinstance(self.vocabulary, Tokenizer), "A planned model has no tokenizer."
+        return self.vocabulary
+
+    @property
+    def files(self) -> ModelFiles:
+        assert self._files is not None, "A planned model has no files."
+        return self._files
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        """What the model is, wherever its files lie. Finding it checks the parameters' files."""
+        return self.files.fingerprint(self)
+
+    def check_files(self) -> Fingerprint:
+        """Check the parameters' files now, and not when they are first needed."""
+        return self.fingerprint
+
+    @property
+    def is_large(self) -> bool:
+        return self.network.size >= _LARGE_PARAMETERS
+
+    @property
+    def abstract_trained(self) -> AbstractParams:
+        """The shapes, types and shardings of the parameters that training changes."""
+        return self.network.only_trained(self.abstract_params)
+
+    @functools.cached_property
+    def frozen_params(self) -> Params:
+        """The base under a LoRA adapter. It is loaded once, for the policy and the reference."""
+        return self.load_params(self.network.frozen) if self.network.frozen else {}
+
+    def starting_params(self) -> Params:
+        """All parameters as the model's files have them."""
+        return self.frozen_params | self.load_params(self.network.trained)
+
+    def load_params(self, names: Sequence[str]) -> Params:
+        """Some starting parameters. They must all be the base's, or all the adapter's."""
+        return self.files.load(self, {name: self.abstract_params[name] for name in names})
+
+    def place(self, params: Mapping[str, Any]) -> Params:
+        """A user's parameters, checked, with the types and shardings that the programs take."""
+        if not isinstance(params, Mapping):
+            raise InputError(
+                f"params must be a dict of arrays, such as trainer.params, not {params!r:.60}."
+            )
+        differing = sorted(map(str, params.keys() ^ self.abstract_params.keys()))
+        if differing:
+            raise InputError(
+                f"These params are another model's: only one of the two has {differing[0]}."
+            )
+        return {name: _placed(name, params[name], x) for name, x in self.abstract_params.items()}
+
+    def check_tokens(self, tokens: Any, name: str, *, is_prompt: bool = False) -> np.ndarray:
+        """A user's token ids as an array. `name` says in an error which they are.
+
+        A prompt may use the rows by which an embedding exceeds the tokenizer; a response may not.
+        """
+        if isinstance(tokens, str):
+            raise InputError(f"{name} must be token ids, not text; use model.encode.")
+        try:
+            ids = np.asarray(tokens)
+        except ValueError:  # lists of different lengths
+            ids = None
+        if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise InputError(f"{name} must be a list of token ids, not {tokens!r:.60}.")
+        if is_prompt and not ids.size:
+            raise InputError(f"{name} is empty, and a response needs a token before it.")
+        size = self.spec.vocab_size if is_prompt else self.vocabulary.size
+        outside = ids[(ids < 0) | (ids >= size)]
+        if outside.size:
+            raise InputError(
+                f"{name} has the token {outside[0]}, out of the vocabulary's range 0 to {size - 1}."
+            )
+        return ids.astype(np.int32, copy=False)
+
+    def distribution(self, temperature: float) -> Distribution:
+        """How logits become probabilities at this temperature."""
+        return Distribution(
+            vocabulary=self.vocabulary.size,
+            temperature=temperature,
+            soft_cap=self.spec.final_logit_softcapping,
+        )
+
+    def check_kernels(self, warn: Callable[[str], None], *, samples: bool = True) -> None:
+        """Replace a kernel that is wrong on any host by the reference. All hosts call this.
+
+        A CPU's kernels are plain XLA, which the tests cover.
+        """
+        if platform(self.mesh) == "cpu":
+            return
+        spec = self.spec
+        heads = Heads(
+            query_group=spec.num_attention_heads // spec.num_key_value_heads,
+            dim=spec.head_dim,
+            dtype=self.dtype,
+            has_window=bool(spec.sliding_layers and spec.sliding_window),
+            soft_cap=spec.attn_logit_softcapping,
+        )
+        used = self.kernels if samples else dataclasses.replace(self.kernels, paged=PagedKernel())
+        faults: dict[str, str] = {}
+        for of_one_host in self.hosts.all_gather(find_faults(used, heads)):
+            faults |= of_one_host
+        self.kernels = without_faulty(self.kernels, faults, warn)
+
+    def make_room(self) -> None:
+        """On a CPU, give freed memory back to the system before a large allocation."""
+        if platform(self.mesh) == "cpu" and self.is_large:
+            release_freed_memory()
+
+
+def refuse_path(caller: str, model: Any) -> None:
+    """Explain the mistake of giving a model's path in the place of the model."""
+    if isinstance(model, str | os.PathLike):
+        raise InputError(f"{caller} takes a model from jaxrl.load_model, not the path {model}.")
+
+
+def _placed(name: str, param: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if np.shape(param) != like.shape:
+        raise InputError(
+            f"{name} has the shape {np.shape(param)}, and the model's is {like.shape}."
+        )
+    is_typed = isinstance(param, jax.Array) and param.dtype == like.dtype
+    if is_typed and param.sharding.is_equivalent_to(like.sharding, like.ndim) and param.committed:
+        return param
+    return jax.device_put(param.astype(like.dtype), like.sharding)

@@ -1,0 +1,65 @@
+"""What the collector and the loop ask of a rollout, and what a rollout asks of a scorer."""
+
+import abc
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Protocol
+
+from jaxrl.distributed.hosts import HostGroup
+from jaxrl.models.network import Params
+from jaxrl.sampler.sampler import Sampler
+from jaxrl.sampler.sequence import SamplingParams
+from jaxrl.types import Draw, Group, Sample, Score, TokenCounts
+
+
+class Scorer(Protocol):
+    """Gives finished samples their rewards, in the background, while decoding goes on."""
+
+    def submit(self, samples: Sequence[Sample]) -> list[Future[dict[int, Score]]]:
+        """Start to score. Each future holds some of the scores, by sample index."""
+
+    def set_progress(self, steps_done: int, last_step: int) -> None:
+        """Note how far the run is, for the reward functions that ask."""
+
+    def unreadable_answers(self, answers: Iterable[tuple[str, str | None]]) -> list[str]:
+        """A line for each (place, answer) of the data that could never be scored."""
+
+
+class Rollout(abc.ABC):
+    """Makes the samples of groups, a round at a time. All hosts get all samples."""
+
+    @abc.abstractmethod
+    def set_params(self, params: Params, version: int) -> None:
+        """Start a collection, in which this version of the policy samples."""
+
+    @abc.abstractmethod
+    def advance(self, groups: Sequence[Group], tokens: int) -> list[Group]:
+        """One round: each unfinished sample gains `tokens` tokens, or ends and is scored."""
+
+    @abc.abstractmethod
+    def release(self) -> TokenCounts:
+        """End the collection, free its memory, and return the work that it did."""
+
+
+class SampledRollout(Rollout):
+    """A rollout whose tokens come from the sampler."""
+
+    def __init__(
+        self, *, sampler: Sampler, sampling: SamplingParams, group_size: int, hosts: HostGroup
+    ) -> None:
+        self._sampler = sampler
+        self._sampling = sampling
+        self._group_size = group_size
+        self._hosts = hosts
+
+    def set_params(self, params: Params, version: int) -> None:
+        self._sampler.set_params(params, version)
+
+    def release(self) -> TokenCounts:
+        counts = self._sampler.counts
+        self._sampler.release()
+        return counts
+
+    @abc.abstractmethod
+    def complete(self, draws: Sequence[Draw]) -> list[Group]:
+        """One finished group for each draw, in order, as an evaluation wants them."""

@@ -1,0 +1,397 @@
+"""Choose and size the parts of a run. This is the only file that asks which mode a run is in.
+
+| Mode        | Chosen by            | Rows              | Rollout             | Evaluated by |
+|-------------|----------------------|-------------------|---------------------|--------------|
+| single-turn | default              | `PromptSet`       | `SingleTurnRollout` | its rewards  |
+| multi-turn  | `rollout.agent`      | `TaskSet`         | `MultiTurnRollout`  | its rewards  |
+| supervised  | `algorithm.name=sft` | `ConversationSet` | `OfflineRollout`    | its loss     |
+
+Nothing here loads a parameter, so a run checks all its input first, and a plan uses the same code.
+"""
+
+import contextlib
+import dataclasses
+import datetime
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxrl.agents.history import ChatFormat, require_template
+from jaxrl.agents.runner import AgentRunner
+from jaxrl.algorithms.base import Algorithm
+from jaxrl.algorithms.distill import Distillation, check_same_tokens
+from jaxrl.algorithms.policy_gradient import PolicyGradient
+from jaxrl.algorithms.sft import SupervisedFineTuning
+from jaxrl.config.parse import flatten
+from jaxrl.config.resolve import ResolvedConfig
+from jaxrl.config.schema import Config, ModelConfig, Paths
+from jaxrl.data.conversations import ConversationSet
+from jaxrl.data.prompt_source import PromptSource
+from jaxrl.data.prompts import PromptSet
+from jaxrl.data.tasks import TaskSet
+from jaxrl.distributed.mesh import bytes_per_device
+from jaxrl.distributed.randomness import Purpose
+from jaxrl.errors import InputError
+from jaxrl.metrics.progress import Progress
+from jaxrl.models.loading import open_model
+from jaxrl.models.model import Model
+from jaxrl.models.spec import ModelSpec
+from jaxrl.rewards.functions import needs_answers
+from jaxrl.rewards.pool import RewardPool
+from jaxrl.rollout.base import Rollout, SampledRollout, Scorer
+from jaxrl.rollout.multi_turn import MultiTurnRollout
+from jaxrl.rollout.offline import OfflineRollout
+from jaxrl.rollout.single_turn import SingleTurnRollout
+from jaxrl.run.evaluate import EvalSets, Evaluator, LossEvaluator, SamplingEvaluator
+from jaxrl.run.limits import TokenLimits, conversation_limit, prompt_limit, turn_limit
+from jaxrl.sampler.requests import rollout_params
+from jaxrl.sampler.sampler import Sampler
+from jaxrl.sampler.sampling import Truncation
+from jaxrl.sampler.sequence import SamplingParams, sampling_key
+from jaxrl.sampler.sizes import Demand
+from jaxrl.tokenization.tokenizer import Tokenizer
+from jaxrl.trainer.sizes import BatchDemand
+from jaxrl.trainer.trainer import TRAINER_SETTINGS, Trainer
+
+# The rows, and what scores their samples.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewards:
+    """Where a run's rewards come from: a scorer, an agent, or for supervised training neither."""
+
+    scorer: Scorer | None = None
+    agent: AgentRunner | None = None
+
+
+def open_rewards(config: Config, stack: contextlib.ExitStack) -> Rewards:
+    """Import the user's functions, so a wrong name is reported at once. `stack` closes them."""
+    if config.algorithm.supervised:
+        return Rewards()
+    if config.rollout.agent:
+        agent = AgentRunner(config.rollout.agent, config.rollout)
+        return Rewards(agent=stack.enter_context(contextlib.closing(agent)))
+    return Rewards(scorer=stack.enter_context(contextlib.closing(RewardPool(config.reward))))
+
+
+def training_rewards(config: Config, rewards: Rewards, prompts: PromptSet) -> Rewards:
+    """Distillation only logs rewards, and does without them if the rows have no answers."""
+    has_no_use = needs_answers(config.scorers) and prompts[0].answer is None
+    return Rewards() if rewards.scorer and has_no_use else rewards
+
+
+def token_limits(config: Config, spec: ModelSpec) -> TokenLimits:
+    new_tokens = config.rollout.max_new_tokens
+    if config.algorithm.supervised:
+        row_tokens = conversation_limit(config, spec)
+        return TokenLimits(row_tokens=row_tokens, response_tokens=0, sampled_tokens=0)
+    if config.rollout.agent:
+        turn_tokens = turn_limit(config, spec)
+        return TokenLimits(
+            row_tokens=turn_tokens,
+            response_tokens=turn_tokens,
+            sampled_tokens=config.rollout.max_turns * new_tokens,
+            episode_tokens=turn_tokens,
+        )
+    row_tokens = prompt_limit(config, spec)
+    return TokenLimits(row_tokens=row_tokens, response_tokens=new_tokens, sampled_tokens=new_tokens)
+
+
+def read_prompts(
+    config: Config, paths: Paths, spec: ModelSpec, tokenizer: Tokenizer, *, held_out: bool = False
+) -> PromptSet:
+    limit = token_limits(config, spec).row_tokens
+    arguments = config.model.template_arguments
+    if config.algorithm.supervised:
+        return ConversationSet(paths, config.data, tokenizer, limit, arguments)
+    if config.rollout.agent:
+        require_template(tokenizer)
+        return TaskSet(paths, config.data, tokenizer, limit, needs_answers=False)
+    needs_rewards = held_out or config.algorithm.min_scored > 0
+    has_answers = needs_rewards and needs_answers(config.reward.functions)
+    return PromptSet(paths, config.data, tokenizer, limit, has_answers, arguments)
+
+
+def build_prompt_source(config: Config, prompts: PromptSet) -> PromptSource:
+    return PromptSource(
+        prompts, seed=config.run.seed, shuffle=config.data.shuffle, epochs=config.run.epoch_limit
+    )
+
+
+def read_eval_sets(config: Config, model: Model) -> EvalSets:
+    return {
+        name: read_prompts(config, paths, model.spec, model.tokenizer, held_out=True)
+        for name, paths in config.data.eval_sets.items()
+    }
+
+
+# The teacher.
+
+
+def teacher_settings(config: Config) -> ModelConfig | None:
+    """The `model` section for the teacher, if the run has one."""
+    path = config.algorithm.teacher_path
+    student = config.model
+    return ModelConfig(path=path, dtype=student.dtype, kernels=student.kernels) if path else None
+
+
+@contextlib.contextmanager
+def about_the_teacher() -> Iterator[None]:
+    """Make the errors of a model's checks name the teacher's setting, and not the student's."""
+    try:
+        yield
+    except InputError as error:
+        cause = str(error).removeprefix("model.path: ")
+        raise type(error)(f"algorithm.teacher_path: {cause}") from error
+
+
+def open_teacher(config: Config, student: Model, warn: Callable[[str], None]) -> Model | None:
+    settings = teacher_settings(config)
+    if settings is None:
+        return None
+    mesh = dataclasses.replace(config.mesh, sampler_tensor=None)
+    today = datetime.date.today()
+    with about_the_teacher():
+        teacher = open_model(settings, mesh, student.hosts, seed=0, date=today, trainable=False)
+        check_same_tokens(teacher.tokenizer, student.tokenizer)
+        teacher.check_files()
+    teacher.check_kernels(warn, samples=False)
+    return teacher
+
+
+# The engine: the trainer, the algorithm with its frozen models, and the sampler.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """The parts of a run that use the devices."""
+
+    trainer: Trainer
+    algorithm: Algorithm
+    sampler: Sampler | None
+    held_bytes: dict[str, int]
+    """What stays on each device for the whole run, by what it holds."""
+
+
+def build_engine(
+    config: ResolvedConfig,
+    model: Model,
+    teacher: Model | None,
+    lengths: np.ndarray,
+    eval_lengths: Sequence[np.ndarray],
+    *,
+    must_fit: bool = True,
+) -> Engine:
+    """`lengths` are those of the training rows, and `eval_lengths` those of each held-out set."""
+    demand = batch_demand(config, model.spec, lengths)
+    trainer = _trainer(config, model, demand, frozen=False)
+    reference = trainer.frozen_copy() if config.algorithm.kl_weight else None
+    algorithm: Algorithm
+    if config.algorithm.supervised:
+        algorithm = SupervisedFineTuning(config, reference)
+    elif teacher:
+        context = teacher.spec.max_position_embeddings
+        if demand.longest_positions >= context:
+            raise InputError(
+                f"algorithm.teacher_path: the teacher's context of {context} tokens cannot hold "
+                "the longest prompt with rollout.max_new_tokens."
+            )
+        frozen_teacher = _trainer(config, teacher, demand, frozen=True)
+        algorithm = Distillation(config, model.hosts, reference, frozen_teacher)
+    else:
+        algorithm = PolicyGradient(config, model.hosts, reference)
+
+    assert trainer.optimizer is not None
+    held_bytes = {
+        "weights": bytes_per_device(model.abstract_params),
+        "optimizer": bytes_per_device(trainer.optimizer.abstract_state),
+        "reference": 0,
+    }
+    for role, frozen in algorithm.frozen_models.items():  # The base under an adapter is shared.
+        held_bytes[role] = bytes_per_device(frozen.model.abstract_trained)
+    sampler = training_sampler(
+        config, model, lengths, eval_lengths, sum(held_bytes.values()), must_fit=must_fit
+    )
+    return Engine(trainer=trainer, algorithm=algorithm, sampler=sampler, held_bytes=held_bytes)
+
+
+def batch_demand(config: Config, spec: ModelSpec, lengths: np.ndarray) -> BatchDemand:
+    """The sequences of one update, for rows of these lengths."""
+    return BatchDemand(
+        groups=math.ceil(config.rollout.prompts_per_step / config.optimizer.minibatches_per_step),
+        group_size=config.rollout.samples_per_prompt,
+        usual_prompt_tokens=int(np.quantile(lengths, 0.9)),
+        longest_prompt_tokens=int(lengths.max()),
+        response_tokens=token_limits(config, spec).response_tokens,
+    )
+
+
+def loss_trainer(
+    config: Config, model: Model, eval_lengths: Sequence[np.ndarray]
+) -> Trainer | None:
+    """The frozen trainer that evaluates a run by its loss, if it is not evaluated by sampling."""
+    if not (config.algorithm.supervised and eval_lengths):
+        return None
+    demand = batch_demand(config, model.spec, np.concatenate(eval_lengths))
+    return _trainer(config, model, demand, frozen=True)
+
+
+def _trainer(config: Config, model: Model, demand: BatchDemand, *, frozen: bool) -> Trainer:
+    values = flatten(config)
+    settings = {name.partition(".")[2]: values[name] for name in TRAINER_SETTINGS}
+    if config.algorithm.supervised:
+        settings["temperature"] = 1.0
+    return Trainer(model, frozen=frozen, demand=demand, **settings)
+
+
+def training_sampler(
+    config: ResolvedConfig,
+    model: Model,
+    lengths: np.ndarray,
+    eval_lengths: Sequence[np.ndarray],
+    held_bytes: int,
+    *,
+    must_fit: bool = True,
+) -> Sampler | None:
+    """The sampler of a run. Evaluation shares it, and widens it only if the slots are set."""
+    if config.algorithm.supervised:
+        return None
+    size = config.rollout.samples_per_prompt
+    groups = config.rollout.prompts_in_flight
+    if eval_lengths and config.rollout.slots_per_replica:
+        eval_samples = _eval_groups(config, eval_lengths) * config.eval.samples_per_prompt
+        groups = max(groups, math.ceil(eval_samples / size))
+    longest_prompt = _longest_prompt(config, [lengths, *eval_lengths])
+    demand = sampler_demand(config, model, groups, size, longest_prompt)
+    demand = dataclasses.replace(demand, held_bytes=held_bytes, must_fit=must_fit)
+    return build_sampler(config, model, demand)
+
+
+def eval_sampler(config: Config, model: Model, lengths: Sequence[np.ndarray]) -> Sampler | None:
+    """The sampler of an evaluation that is not part of a run."""
+    if config.algorithm.supervised:
+        return None
+    groups = _eval_groups(config, lengths)
+    size = config.eval.samples_per_prompt
+    demand = sampler_demand(config, model, groups, size, _longest_prompt(config, lengths))
+    return build_sampler(config, model, demand)
+
+
+def sampler_demand(
+    config: Config, model: Model, groups: int, group_size: int, longest_prompt: int | None
+) -> Demand:
+    """The work of a sampler beside the model alone. With no longest prompt, it samples turns."""
+    if longest_prompt is None:
+        longest_tokens = turn_limit(config, model.spec)
+        longest_name = "a turn of rollout.max_context_tokens"
+    else:
+        longest_tokens = longest_prompt + config.rollout.max_new_tokens
+        longest_name = "the longest prompt with rollout.max_new_tokens"
+    return Demand(
+        groups=groups,
+        group_size=group_size,
+        longest_tokens=longest_tokens,
+        longest_name=longest_name,
+        held_bytes=bytes_per_device(model.abstract_params),
+        truncation=Truncation().covering([rollout_params(config)]),
+    )
+
+
+def build_sampler(config: Config, model: Model, demand: Demand) -> Sampler:
+    return Sampler(
+        model,
+        demand=demand,
+        slots_per_replica=config.rollout.slots_per_replica,
+        cache_tokens_per_replica=config.rollout.cache_tokens_per_replica,
+        stop_strings=config.rollout.stop_strings,
+    )
+
+
+def _longest_prompt(config: Config, lengths: Sequence[np.ndarray]) -> int | None:
+    return None if config.rollout.agent else max(int(of_set.max()) for of_set in lengths)
+
+
+def _eval_groups(config: Config, lengths: Sequence[np.ndarray]) -> int:
+    """How many groups an evaluation samples at a time."""
+    rows = max(map(len, lengths))
+    if config.rollout.agent:
+        return min(rows, config.rollout.groups_at_once(config.eval.samples_per_prompt))
+    return rows
+
+
+# The rollout and the evaluator.
+
+
+def build_rollout(
+    config: Config, model: Model, sampler: Sampler | None, rewards: Rewards, progress: Progress
+) -> Rollout:
+    if sampler is None:
+        return OfflineRollout()
+    size = config.rollout.samples_per_prompt
+    return _sampled_rollout(config, model, sampler, rewards, progress, rollout_params(config), size)
+
+
+def build_evaluator(
+    config: Config,
+    model: Model,
+    sampler: Sampler | None,
+    rewards: Rewards,
+    progress: Progress,
+    sets: EvalSets,
+) -> Evaluator:
+    trainer = loss_trainer(config, model, [prompts.lengths for prompts in sets.values()])
+    if trainer:
+        return LossEvaluator(sets=sets, trainer=trainer)
+    assert sampler is not None
+    sampling = SamplingParams(
+        key=sampling_key(config.run.seed, Purpose.EVAL),
+        max_new_tokens=config.rollout.max_new_tokens,
+        temperature=config.eval.temperature,
+    )
+    size = config.eval.samples_per_prompt
+    return SamplingEvaluator(
+        sets=sets,
+        rollout=_sampled_rollout(config, model, sampler, rewards, progress, sampling, size),
+        needs_scores=config.reward.max_unscored_share < 1,
+        progress=progress,
+    )
+
+
+def chat_format(config: Config, model: Model, warn: Callable[[str], None]) -> ChatFormat:
+    return ChatFormat(
+        tokenizer=model.tokenizer,
+        arguments=config.model.template_arguments or {},
+        context_tokens=turn_limit(config, model.spec),
+        warn=warn,
+    )
+
+
+def _sampled_rollout(
+    config: Config,
+    model: Model,
+    sampler: Sampler,
+    rewards: Rewards,
+    progress: Progress,
+    sampling: SamplingParams,
+    group_size: int,
+) -> SampledRollout:
+    if rewards.agent:
+        return MultiTurnRollout(
+            sampler=sampler,
+            sampling=sampling,
+            group_size=group_size,
+            hosts=model.hosts,
+            chat=chat_format(config, model, progress.warn),
+            agent=rewards.agent,
+            settings=config.rollout,
+        )
+    return SingleTurnRollout(
+        sampler=sampler,
+        sampling=sampling,
+        group_size=group_size,
+        hosts=model.hosts,
+        tokenizer=model.tokenizer,
+        scorer=rewards.scorer,
+    )

@@ -1,0 +1,203 @@
+"""A run from its start to its end: check the input, start or resume, run the loop, and finish."""
+
+import contextlib
+import os
+from typing import Any
+
+import jax
+
+from jaxrl.checkpoint.state import RunState
+from jaxrl.config.consistency import check_training
+from jaxrl.config.paths import absolutize_paths
+from jaxrl.config.resolve import resolve
+from jaxrl.config.schema import Config
+from jaxrl.distributed.compilation import configure_cache
+from jaxrl.distributed.hosts import HostGroup
+from jaxrl.distributed.mesh import platform
+from jaxrl.errors import InputError, Interrupted, SharedRunError
+from jaxrl.metrics.performance import Compilations
+from jaxrl.metrics.progress import Progress
+from jaxrl.metrics.wandb_writer import check_wandb
+from jaxrl.models.model import Model
+from jaxrl.run import warnings
+from jaxrl.run.build import training_rewards
+from jaxrl.run.checks import NothingPassed
+from jaxrl.run.describe import describe_layout, describe_run
+from jaxrl.run.evaluate import Evaluation
+from jaxrl.run.loop import run_steps
+from jaxrl.run.monitor import Monitor
+from jaxrl.run.prepare import Parts, prepare
+from jaxrl.run.resume import is_finished
+from jaxrl.run.saving import Checkpointer
+from jaxrl.run.workdir import Workdir
+from jaxrl.storage.paths import locate_workdir
+
+
+def train(config: Config, path: str | os.PathLike[str], hosts: HostGroup) -> dict[str, Any]:
+    """Train, or resume the run in the workdir at `path`, and return its summary."""
+    configure_cache()
+    with contextlib.ExitStack() as stack:
+        with hosts.sync_errors():
+            config = absolutize_paths(config)
+            _check_start(config, hosts)
+            progress = stack.enter_context(contextlib.closing(Progress(hosts.is_leader)))
+            compilations = stack.enter_context(contextlib.closing(Compilations(progress.compiling)))
+            workdir = stack.enter_context(Workdir(locate_workdir(path), hosts))
+            summary = workdir.read_summary()
+            saved = workdir.read_checkpoint()
+            progress.doing("checking the rewards, the model and the data", announce=True)
+            parts = prepare(config, saved, hosts, progress, stack)
+        if summary and is_finished(summary, saved, parts.collector):
+            step = summary["step"]
+            progress.say(f"finished at step {step}; raise run.max_steps or run.max_epochs to go on")
+            return summary
+        hosts.check_interrupt()
+        if summary and not saved:
+            raise InputError(
+                f"The run in {workdir.path} cannot continue: its checkpoints are gone."
+            )
+
+        workdir.acquire()
+        progress.say(f"using {describe_layout(parts.engine)}")
+        _warn_at_start(parts, progress, checks_rows=hosts.is_leader and not saved)
+        stack.callback(parts.engine.trainer.wait_for_compilation)
+        _load(parts, saved, workdir, progress)
+        description = describe_run(parts.config, parts.engine)
+        workdir.open(saved.step if saved else None, description, config.checkpoint.keep)
+        if config.log.wandb_project:
+            workdir.mirror_to_wandb(config.log.wandb_project, description, progress.say)
+        del saved  # Its carried samples are large, and the collector has them now.
+        return _run(parts, workdir, progress, compilations, hosts)
+
+
+def _check_start(config: Config, hosts: HostGroup) -> None:
+    if not config.data.train:
+        raise InputError("data.train is not set; give a file of prompts.")
+    check_training(resolve(config))
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise InputError("On several hosts, call jax.distributed.initialize() before train.")
+    if config.log.wandb_project and hosts.is_leader:
+        check_wandb()
+
+
+def _warn_at_start(parts: Parts, progress: Progress, *, checks_rows: bool) -> None:
+    config = parts.config
+    warnings.warn_of_settings(progress, parts.state.config)
+    if checks_rows:
+        scorer = training_rewards(config, parts.rewards, parts.prompts).scorer
+        warnings.warn_of_rows(progress, scorer, parts.prompts, parts.eval_sets)
+    steps_left = parts.collector.last_step(parts.state.step) - parts.state.step
+    updates_left = min(
+        steps_left * config.updates_per_step, config.planned_updates(parts.collector.remaining)
+    )
+    warnings.warn_of_schedule(progress, config.optimizer, parts.state.trainer.updates, updates_left)
+
+
+def _load(parts: Parts, saved: RunState | None, workdir: Workdir, progress: Progress) -> None:
+    """Load the policy from its checkpoint or from the model's files, and then any other model."""
+    engine = parts.engine
+    trainer = engine.trainer
+    if saved:
+        progress.doing(f"resuming: loading the checkpoint of step {saved.step}", announce=True)
+        for change in parts.changes:
+            progress.say(f"changed {change}")
+        is_same_optimizer = saved.trainer.optimizer == parts.state.trainer.optimizer
+        if not is_same_optimizer:
+            progress.warn("this is another optimizer, so its state starts anew")
+        trainer.restore(str(workdir.path), with_optimizer=is_same_optimizer)
+    else:
+        progress.doing(f"loading {trainer.model.network.size:,} parameters", announce=True)
+        trainer.load()
+    for frozen in engine.algorithm.frozen_models.values():
+        frozen.load()
+    if engine.sampler and _can_compile_while_sampling(trainer.model):
+        trainer.compile_in_background(engine.algorithm.loss)
+
+
+def _can_compile_while_sampling(model: Model) -> bool:
+    """Whether to compile the update during the first collection.
+
+    A GPU's compiler times kernels on the device, which must be idle for that. And processes on
+    CPUs must compile in one order.
+    """
+    kind = platform(model.mesh)
+    return model.is_large and (kind == "tpu" or (kind == "cpu" and model.hosts.count == 1))
+
+
+def _run(
+    parts: Parts, workdir: Workdir, progress: Progress, compilations: Compilations, hosts: HostGroup
+) -> dict[str, Any]:
+    """Run the loop, and return the summary. A signal or a shared error saves first."""
+    config = parts.config
+    trainer = parts.engine.trainer
+    algorithm = parts.engine.algorithm
+    monitor = Monitor(
+        config=config,
+        trainers=[trainer, *algorithm.frozen_models.values()],
+        collector=parts.collector,
+        scorer=parts.rewards.scorer,
+        workdir=workdir,
+        progress=progress,
+        compilations=compilations,
+    )
+    evaluation = Evaluation(
+        evaluator=parts.evaluator,
+        make_late_evaluator=parts.make_late_evaluator,
+        every_steps=config.eval.every_steps,
+        trainer=trainer,
+        workdir=workdir,
+        progress=progress,
+    )
+    checkpointer = Checkpointer(
+        state=parts.state,
+        trainer=trainer,
+        collector=parts.collector,
+        workdir=workdir,
+        settings=config.checkpoint,
+        progress=progress,
+        hosts=hosts,
+    )
+    # Once a step's first update has moved the parameters, a signal waits for the step's end.
+    with hosts.catch_signals(may_interrupt=checkpointer.can_save):
+        try:
+            step = run_steps(
+                step=parts.state.step,
+                trainer=trainer,
+                rollout=parts.rollout,
+                collector=parts.collector,
+                algorithm=algorithm,
+                monitor=monitor,
+                evaluation=evaluation,
+                checkpointer=checkpointer,
+            )
+            evaluation.run(step)
+        except (Interrupted, SharedRunError) as error:
+            parts.rollout.release()
+            checkpointer.save(even_at_start=isinstance(error, NothingPassed))
+            workdir.wait_for_checkpoint()
+            progress.say(f"stopped at step {checkpointer.state.step}; the same command resumes")
+            raise
+        checkpointer.save()
+        return _finish(parts, step, workdir, progress)
+
+
+def _finish(parts: Parts, step: int, workdir: Workdir, progress: Progress) -> dict[str, Any]:
+    trained = parts.engine.trainer.load()
+    max_steps = parts.config.run.max_steps
+    summary = {
+        "end_reason": "max_steps" if max_steps and step >= max_steps else "max_epochs",
+        "step": step,
+        "train/updates": trained.updates,
+        "train/skipped_updates": trained.skipped_updates,
+        **parts.collector.metrics(),
+    }
+    if parts.prompts.dropped:
+        summary["data/dropped_rows"] = parts.prompts.dropped
+    workdir.write_summary(summary)
+    if not trained.updates:
+        progress.warn(
+            "no update had a usable gradient, so the weights have not changed; "
+            "see reward/uniform_groups and train/grad_norm"
+        )
+    progress.say(f"finished at step {step} ({summary['end_reason']}): {workdir.path}")
+    return summary

@@ -1,0 +1,147 @@
+"""Prepare a run: check all its input and make its parts, before any parameter is loaded."""
+
+import contextlib
+import dataclasses
+import datetime
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jaxrl.checkpoint.state import RunIdentity, RunState, TrainerState
+from jaxrl.config.functions import digest_files
+from jaxrl.config.resolve import ResolvedConfig, resolve
+from jaxrl.config.schema import Config
+from jaxrl.data.prompt_source import PromptSource
+from jaxrl.data.prompts import PromptSet
+from jaxrl.distributed.hosts import HostGroup
+from jaxrl.distributed.mesh import bytes_per_device
+from jaxrl.metrics.progress import Progress
+from jaxrl.models.loading import open_model
+from jaxrl.rollout.base import Rollout
+from jaxrl.rollout.collector import Collector
+from jaxrl.rollout.filters import load_filter
+from jaxrl.run import build
+from jaxrl.run.evaluate import EvalSets, Evaluator
+from jaxrl.run.resume import check_hosts_agree, check_resume, restore_collector
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """All that the loop is given, and what a run says of itself when it starts."""
+
+    config: ResolvedConfig
+    state: RunState
+    """The state at the first step, which is the checkpoint's if there is one."""
+    changes: list[str]
+    """What a resume changes."""
+    prompts: PromptSet
+    eval_sets: EvalSets
+    rewards: build.Rewards
+    engine: build.Engine
+    rollout: Rollout
+    collector: Collector
+    evaluator: Evaluator | None
+    make_late_evaluator: Callable[[], Evaluator]
+
+
+def prepare(
+    given: Config,
+    saved: RunState | None,
+    hosts: HostGroup,
+    progress: Progress,
+    stack: contextlib.ExitStack,
+) -> Parts:
+    """`saved` is the state of the workdir's checkpoint, and `stack` closes what is opened here."""
+    config = resolve(given)
+    date = saved.identity.date if saved else hosts.broadcast(lambda: str(datetime.date.today()))
+    rewards = build.open_rewards(config, stack)
+    day = datetime.date.fromisoformat(date)
+    model = open_model(config.model, config.mesh, hosts, seed=config.run.seed, date=day)
+    prompts = build.read_prompts(config, config.data.train, model.spec, model.tokenizer)
+    eval_sets = build.read_eval_sets(config, model)
+    model.check_kernels(progress.warn)
+    teacher = build.open_teacher(config, model, progress.warn)
+
+    source = build.build_prompt_source(config, prompts)
+    identity = RunIdentity(
+        date=date,
+        planned_updates=saved.identity.planned_updates if saved else _planned(config, source),
+        data_rows=len(prompts),
+        data_fingerprint=prompts.fingerprint,
+    )
+    config = with_decay_length(config, identity.planned_updates)
+    collector = Collector(source, config, load_filter(config.rollout.group_filter, hosts))
+    eval_lengths = [held_out.lengths for held_out in eval_sets.values()]
+    engine = build.build_engine(config, model, teacher, prompts.lengths, eval_lengths)
+    rewards_in_training = build.training_rewards(config, rewards, prompts)
+    rollout = build.build_rollout(config, model, engine.sampler, rewards_in_training, progress)
+    evaluator = None
+    if eval_sets:
+        evaluator = build.build_evaluator(
+            config, model, engine.sampler, rewards, progress, eval_sets
+        )
+
+    def make_late_evaluator() -> Evaluator:
+        """The starting parameters will lie beside the trained ones, so the pool is smaller."""
+        held_bytes = sum(engine.held_bytes.values()) + bytes_per_device(model.abstract_trained)
+        sampler = build.training_sampler(config, model, prompts.lengths, eval_lengths, held_bytes)
+        return build.build_evaluator(config, model, sampler, rewards, progress, eval_sets)
+
+    contents = {
+        "model.path": model.fingerprint,
+        "algorithm.teacher_path": teacher and teacher.fingerprint,
+        "data.train": prompts.fingerprint,
+        "data.eval": [(name, held_out.fingerprint) for name, held_out in eval_sets.items()],
+    }
+    check_hosts_agree(config, contents, hosts)
+    scorers = config.scorers if rewards.scorer or rewards.agent else ()
+    assert engine.trainer.optimizer is not None
+    state = RunState(
+        step=saved.step if saved else 0,
+        trainer=TrainerState(
+            updates=saved.trainer.updates if saved else 0,
+            skipped_updates=saved.trainer.skipped_updates if saved else 0,
+            optimizer=engine.trainer.optimizer.identity,
+            model=model.fingerprint,
+        ),
+        config=given,
+        identity=identity,
+        scoring_digest=hosts.broadcast(
+            lambda: digest_files([*scorers, config.rollout.group_filter])
+        ),
+        teacher=teacher.fingerprint if teacher else None,
+        collector={},
+    )
+    changes = []
+    if saved:
+        changes = check_resume(saved, state) + restore_collector(collector, saved, state)
+    return Parts(
+        config=config,
+        state=state,
+        changes=changes,
+        prompts=prompts,
+        eval_sets=eval_sets,
+        rewards=rewards,
+        engine=engine,
+        rollout=rollout,
+        collector=collector,
+        evaluator=evaluator,
+        make_late_evaluator=make_late_evaluator,
+    )
+
+
+def with_decay_length(config: ResolvedConfig, planned_updates: int) -> ResolvedConfig:
+    """By default the learning rate decays over the run as it was planned when it first started."""
+    optimizer = config.optimizer
+    if optimizer.decay == "constant" or optimizer.decay_updates is not None:
+        return config
+    length = max(1, planned_updates - optimizer.warmup_updates)
+    optimizer = dataclasses.replace(optimizer, decay_updates=length)
+    return dataclasses.replace(config, optimizer=optimizer)
+
+
+def _planned(config: Config, source: PromptSource) -> int:
+    """The updates of the whole run, if no group is rejected."""
+    groups = source.remaining
+    if config.run.max_steps:
+        groups = min(groups, config.run.max_steps * config.rollout.prompts_per_step)
+    return config.planned_updates(groups)

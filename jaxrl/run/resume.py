@@ -1,0 +1,161 @@
+"""The resume check: whether a config continues a stored run, and what then becomes of its state."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxrl.checkpoint import format_v1
+from jaxrl.checkpoint.state import RunState, model_differences
+from jaxrl.config.functions import without_folder
+from jaxrl.config.parse import flatten
+from jaxrl.config.resolve import resolve
+from jaxrl.config.schema import FUNCTION_SETTINGS, Config
+from jaxrl.distributed.hosts import HostGroup
+from jaxrl.errors import InputError
+from jaxrl.rollout.collector import Collector
+from jaxrl.types import NOT_YET_SCORED, CollectorState, Group, Trajectory
+
+# These decide which samples a run consists of. Data and model are compared by content instead.
+_FIXED = (
+    "run.seed",
+    "rollout.samples_per_prompt",
+    "data.shuffle",
+    "model.random_weights",
+    "model.lora_rank",
+)
+_SHAPE_THE_ROWS = (
+    "data.prompt_key",
+    "data.answer_key",
+    "data.system_prompt",
+    "data.prompt_template",
+    "data.long_prompts",
+    "data.max_prompt_tokens",
+)
+_SCORE_A_GROUP = (
+    "rollout.max_new_tokens",
+    "rollout.drop_uniform_groups",
+    "rollout.group_filter",
+    "rollout.agent",
+    "rollout.max_turns",
+    "rollout.max_context_tokens",
+    "reward.functions",
+    "reward.weights",
+    "reward.answer_pattern",
+    "reward.format_pattern",
+    "algorithm.advantage",
+)
+
+
+def check_resume(saved: RunState, now: RunState) -> list[str]:
+    """Refuse what would make this another run, and describe the other changes."""
+    before = flatten(saved.config)
+    changes = {
+        name: f"{name}: {before[name]!r} -> {value!r}"
+        for name, value in flatten(now.config).items()
+        if value != before[name]
+    }
+    refused = [changes[name] for name in _FIXED if name in changes]
+    if saved.config.algorithm.supervised != now.config.algorithm.supervised:
+        refused.append(f"{changes['algorithm.name']}; give this workdir as a new run's model.path")
+    refused += model_differences(saved.trainer.model, now.trainer.model)
+    if "algorithm.teacher_path" not in changes and saved.teacher != now.teacher:
+        refused.append(
+            "algorithm.teacher_path holds another model than before; to go on with that one, or "
+            "with the old, name it by another path, such as WORKDIR/checkpoints/STEP"
+        )
+    if saved.identity.data_fingerprint != now.identity.data_fingerprint:
+        rows = f"{saved.identity.data_rows} rows -> {now.identity.data_rows}"
+        refused.append(f"data.train: other rows, prompts or answers ({rows})")
+        refused += [changes[name] for name in _SHAPE_THE_ROWS if name in changes]
+    if refused:
+        raise InputError(
+            f"Cannot resume from step {saved.step}, because this would be another run. "
+            "Undo these changes, or use a new workdir:\n  " + "\n  ".join(refused)
+        )
+    return list(changes.values())
+
+
+def restore_collector(collector: Collector, saved: RunState, now: RunState) -> list[str]:
+    """Give the collector its carried groups back, and describe any change to them."""
+    state = format_v1.decode_collector(saved.collector, collector.source.get)
+    if not state.ledger.pending or _scores_alike(saved, now):
+        collector.restore(state)
+        return []
+    rollout = now.config.rollout
+    collector.restore(reopened(state, rollout.max_new_tokens, has_agent=bool(rollout.agent)))
+    return ["how groups are judged, so the carried ones are scored anew"]
+
+
+def reopened(state: CollectorState, max_new_tokens: int, has_agent: bool = False) -> CollectorState:
+    """The state for other settings: each carried sample is cut to the limit, and scored anew.
+
+    An episode is replayed. If the run has gained or lost its agent, groups are sampled anew.
+    """
+
+    def reopen(sample: Trajectory) -> Trajectory:
+        length = len(sample.tokens)
+        reason = sample.stop_reason
+        if sample.is_episode:
+            reason = None
+        elif length > max_new_tokens or (length == max_new_tokens and reason is None):
+            sample = sample.truncated(max_new_tokens)
+            reason = "length"
+        elif length < max_new_tokens and reason == "length":
+            reason = None
+        return replace(sample, stop_reason=reason, score=NOT_YET_SCORED)
+
+    running = []
+    for group in sorted(state.ready + state.running, key=lambda group: group.draw.index):
+        kept = (sample for sample in group.trajectories if sample.is_episode == has_agent)
+        running.append(Group(group.draw, tuple(map(reopen, kept))))
+    return replace(state, ready=(), running=tuple(running))
+
+
+def is_finished(summary: Mapping[str, Any], saved: RunState | None, collector: Collector) -> bool:
+    """Whether the run that wrote this summary has nothing left to do, as no limit was raised."""
+    step = summary["step"]
+    if saved and saved.step < step:
+        return False
+    # Groups that were rejected after the last step are in the summary, and in no checkpoint.
+    ledger = collector.state.ledger
+    gone_by_checkpoint = ledger.drawn - ledger.pending
+    gone_since = summary["data/drawn"] - summary["data/pending"] - gone_by_checkpoint
+    return collector.last_step(step, max(0, collector.remaining - gone_since)) <= step
+
+
+def check_hosts_agree(config: Config, contents: Mapping[str, Any], hosts: HostGroup) -> None:
+    """Refuse hosts that differ, as they would hang or train on nonsense.
+
+    Files may lie in different places. So `contents` has a fingerprint for each setting that names
+    some and is in use, by the setting's name.
+    """
+    paths = ("model.path", "model.lora_path", "algorithm.teacher_path", "data.train", "data.eval")
+    own = _portable(config) | dict.fromkeys(paths) | dict(contents)
+    own["the version of jax"] = jax.__version__
+    leaders, *others = hosts.all_gather(own)
+    for index, theirs in enumerate(others, start=1):
+        differing = [name for name in leaders if theirs.get(name) != leaders[name]]
+        if differing:
+            raise InputError(
+                f"Processes 0 and {index} differ in {', '.join(differing)}. "
+                "Every host needs the same settings and files."
+            )
+
+
+def _scores_alike(before: RunState, after: RunState) -> bool:
+    """Whether what was decided about the carried groups still holds."""
+    old = _portable(resolve(before.config))
+    new = _portable(resolve(after.config))
+    same_code = before.scoring_digest == after.scoring_digest
+    return same_code and all(old[name] == new[name] for name in _SCORE_A_GROUP)
+
+
+def _portable(config: Config) -> dict[str, Any]:
+    """The settings, with no word of where the user's functions lie."""
+    values = flatten(config)
+    for name in FUNCTION_SETTINGS:
+        specs = values[name] if isinstance(values[name], tuple) else [values[name] or ""]
+        values[name] = [without_folder(spec) for spec in specs]
+    return values

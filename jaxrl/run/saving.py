@@ -1,0 +1,73 @@
+"""When a run saves, and what. A checkpoint is always of the moment between two steps."""
+
+import dataclasses
+import time
+
+from jaxrl.checkpoint import format_v1
+from jaxrl.checkpoint.state import RunState
+from jaxrl.config.schema import CheckpointConfig
+from jaxrl.distributed.hosts import HostGroup
+from jaxrl.metrics.progress import Progress
+from jaxrl.rollout.collector import Collector
+from jaxrl.run.workdir import Workdir
+from jaxrl.trainer.state import checkpoint_items
+from jaxrl.trainer.trainer import Trainer
+
+
+class Checkpointer:
+    """Remembers the end of the last step, so that it can still be saved during the next one."""
+
+    def __init__(
+        self,
+        *,
+        state: RunState,
+        trainer: Trainer,
+        collector: Collector,
+        workdir: Workdir,
+        settings: CheckpointConfig,
+        progress: Progress,
+        hosts: HostGroup,
+    ) -> None:
+        self.state = state
+        self._trainer = trainer
+        self._collector = collector
+        self._collector_state = collector.state
+        self._workdir = workdir
+        self._settings = settings
+        self._progress = progress
+        self._hosts = hosts
+        self._saved_at = time.monotonic()
+
+    def mark_step_end(self, step: int) -> None:
+        """Note that `step` has ended."""
+        trained = self._trainer.load()
+        counters = dataclasses.replace(
+            self.state.trainer, updates=trained.updates, skipped_updates=trained.skipped_updates
+        )
+        self.state = dataclasses.replace(self.state, step=step, trainer=counters)
+        self._collector_state = self._collector.state
+
+    def can_save(self) -> bool:
+        """Whether the parameters are still those of the last step's end."""
+        return self._trainer.version == self.state.trainer.updates
+
+    def save_if_due(self) -> None:
+        every_steps = self._settings.every_steps
+        if (every_steps and self.state.step % every_steps == 0) or self._is_time():
+            self.save()
+
+    def save(self, *, even_at_start: bool = False) -> None:
+        """Save the last step, unless it is saved already or there has been none."""
+        step = self.state.step
+        if not (step or even_at_start) or self._workdir.has_checkpoint(step):
+            return
+        self._progress.doing("saving")
+        collector = format_v1.encode_collector(self._collector_state)
+        items = checkpoint_items(self._trainer.load(), self._trainer.model)
+        self._workdir.save_checkpoint(dataclasses.replace(self.state, collector=collector), items)
+        self._saved_at = time.monotonic()
+
+    def _is_time(self) -> bool:
+        """The hosts' clocks differ, so they decide together."""
+        seconds = self._settings.every_seconds
+        return seconds is not None and self._hosts.any(time.monotonic() - self._saved_at >= seconds)

@@ -1,0 +1,117 @@
+"""The chat requests that wait for the sampler, and those that it is answering."""
+
+import contextlib
+import itertools
+import queue
+from dataclasses import dataclass, replace
+
+from jaxrl.agents.history import ChatFormat, TokenHistory
+from jaxrl.agents.requests import ChatRequest, Ended
+from jaxrl.errors import InputError, LimitReached
+from jaxrl.sampler.sequence import Output, Request, SamplingParams
+from jaxrl.types import Turn
+
+_IDLE_SECONDS = 0.25
+_LOWEST_TEMPERATURE = 1e-5
+
+
+@dataclass(kw_only=True)
+class _Job:
+    """A chat request that is being answered."""
+
+    request: ChatRequest
+    history: TokenHistory
+    turn: Turn
+    characters_sent: int = 0
+
+
+class RequestQueue:
+    """Turns chat requests into the sampler's requests, and the sampler's outputs into responses."""
+
+    def __init__(self, *, chat: ChatFormat, defaults: SamplingParams, at_once: int) -> None:
+        self._chat = chat
+        self._defaults = defaults
+        self._at_once = at_once
+        self._waiting: queue.SimpleQueue[ChatRequest] = queue.SimpleQueue()
+        self._jobs: dict[int, _Job] = {}
+        self._counter = itertools.count()
+
+    def put(self, request: ChatRequest) -> None:
+        """Any thread may call this."""
+        self._waiting.put(request)
+
+    def changes(self) -> tuple[list[int], list[Request]]:
+        """The jobs that are answered or abandoned, and the new ones. If idle, it waits a moment."""
+        ended = [index for index, job in self._jobs.items() if job.request.response.done()]
+        for index in ended:
+            del self._jobs[index]
+        admitted = []
+        with contextlib.suppress(queue.Empty):
+            while len(self._jobs) < self._at_once:
+                request = self._waiting.get(timeout=0 if self._jobs else _IDLE_SECONDS)
+                try:
+                    admitted.append(self._admit(request))
+                except (InputError, LimitReached) as error:
+                    request.answer(error)
+        return ended, admitted
+
+    def take(self, output: Output) -> None:
+        """Add an output to its job, and answer the request or stream what is new."""
+        job = self._jobs[output.sample_index]
+        request = job.request
+        job.turn = self._grown(job.turn, output, request.overrides.stop)
+        if job.turn.stop_reason:
+            request.answer(job.history.close_turn(request, job.turn, output.sample_index % 10**4))
+        elif request.on_text and not (request.tools or self._chat.arguments.get("tools")):
+            # What may yet become a stop string, or a whole character, is held back.
+            text = job.turn.completion.rstrip("\N{REPLACEMENT CHARACTER}")
+            held_back = max(map(len, request.overrides.stop), default=1) - 1
+            piece = text[job.characters_sent : max(0, len(text) - held_back)]
+            if piece:
+                job.characters_sent += len(piece)
+                request.on_text(piece)
+
+    def close(self) -> None:
+        requests = [job.request for job in self._jobs.values()]
+        requests += [self._waiting.get() for _ in range(self._waiting.qsize())]
+        for request in requests:
+            request.answer(Ended("The server has stopped."))
+
+    def _admit(self, request: ChatRequest) -> Request:
+        index = 1 + next(self._counter) % (2**31 - 1)
+        history = TokenHistory(self._chat)
+        turn = history.open_turn(request)
+        self._jobs[index] = _Job(request=request, history=history, turn=turn)
+        asked = request.overrides
+        defaults = self._defaults
+        room = self._chat.context_tokens - len(turn.prompt_tokens)
+        temperature = defaults.temperature if asked.temperature is None else asked.temperature
+        top_p = defaults.top_p if asked.top_p is None else asked.top_p
+        is_greedy = temperature < _LOWEST_TEMPERATURE or top_p == 0
+        params = replace(
+            defaults,
+            max_new_tokens=min(room, asked.max_tokens or defaults.max_new_tokens),
+            temperature=0.0 if is_greedy else temperature,
+            top_p=1.0 if is_greedy else top_p,
+        )
+        return Request(
+            sample_index=index,
+            prompt=turn.prompt_tokens,
+            params=params,
+            keeps_pages=True,
+            streams=True,
+        )
+
+    def _grown(self, turn: Turn, output: Output, stops: tuple[str, ...]) -> Turn:
+        """The turn with its new tokens, up to the first of the request's own stop strings."""
+        as_text = self._chat.tokenizer.completion
+        tokens = turn.tokens + output.tokens.tolist()
+        text = as_text(tokens)
+        found = [text.index(stop) for stop in stops if stop in text]
+        if not found:
+            return replace(turn, tokens=tokens, stop_reason=output.stop_reason, completion=text)
+        lengths = range(len(turn.tokens) + 1, len(tokens) + 1)
+        length = next(n for n in lengths if any(stop in as_text(tokens[:n]) for stop in stops))
+        return replace(
+            turn, tokens=tokens[:length], stop_reason="stop", completion=text[: min(found)]
+        )

@@ -1,0 +1,148 @@
+"""What the trainer runs on the devices: a packed micro-batch, forward and backward."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array
+
+from jaxrl.distributed.mesh import batch_shards, constrain, replicated, sharding, true_precision
+from jaxrl.kernels.attention import AttentionOptions, PrefixMask
+from jaxrl.kernels.backends import Kernels
+from jaxrl.kernels.logprobs import Distribution, target_logprobs
+from jaxrl.models.network import Network, Params
+from jaxrl.trainer.batch import MicroBatch
+from jaxrl.trainer.loss import LossInputs, Metrics, PerToken, TracedLoss
+from jaxrl.trainer.sizes import BatchShape
+
+
+class TrainerPrograms:
+    """The jitted passes of one model. They hold no parameters.
+
+    Every host gets all the log-probabilities, and so can hand each sequence its own.
+    """
+
+    def __init__(
+        self,
+        *,
+        network: Network,
+        mesh: Mesh,
+        dtype: str,
+        kernels: Kernels,
+        distribution: Distribution,
+        remat: bool,
+    ) -> None:
+        self._network = network
+        self._mesh = mesh
+        self._dtype = dtype
+        self._kernels = kernels
+        self._distribution = distribution
+        self._remat = remat
+
+        def zero_gradients() -> Params:
+            specs = network.only_trained(network.param_specs)
+            return {name: jnp.zeros(spec.shape, jnp.float32) for name, spec in specs.items()}
+
+        def forward_only(shape: BatchShape, params: Params, batch: MicroBatch) -> PerToken:
+            with true_precision(mesh, dtype):
+                logprobs, _ = self._forward(shape, params, batch, with_entropy=False)
+            return logprobs
+
+        by_param = network.only_trained(network.shardings(mesh))
+        everywhere = replicated(mesh)
+        self.zero_gradients = jax.jit(zero_gradients, out_shardings=by_param)
+        self.logprobs = jax.jit(forward_only, out_shardings=everywhere, static_argnums=0)
+        self.accumulate = jax.jit(
+            self._accumulate,
+            out_shardings=(by_param, everywhere, everywhere),
+            static_argnums=0,
+            donate_argnums=2,
+        )
+
+    def _accumulate(
+        self,
+        shape: BatchShape,
+        params: Params,
+        gradients: Params,
+        batch: MicroBatch,
+        loss: TracedLoss,
+    ) -> tuple[Params, Metrics, PerToken]:
+        """Add a micro-batch's gradient to `gradients`. Also give its metrics and its logprobs."""
+
+        def total_loss(trained: Params) -> tuple[Array, tuple[Metrics, PerToken]]:
+            logprobs, entropy = self._forward(shape, params | trained, batch, loss.uses_entropy)
+            inputs = LossInputs(
+                logprobs=logprobs,
+                entropy=entropy,
+                segment=batch.segment,
+                loss_mask=batch.loss_mask,
+                fields=batch.fields,
+            )
+            metrics = loss(inputs)
+            return metrics["loss"], (metrics, logprobs)
+
+        with true_precision(self._mesh, self._dtype):
+            trained = self._network.only_trained(params)
+            added, (metrics, logprobs) = jax.grad(total_loss, has_aux=True)(trained)
+        return jax.tree.map(jnp.add, gradients, added), metrics, logprobs
+
+    def _forward(
+        self, shape: BatchShape, params: Params, batch: MicroBatch, with_entropy: bool
+    ) -> tuple[PerToken, PerToken]:
+        """The log-probability of each target that has a loss, and the entropy there; else 0."""
+        place = functools.partial(constrain, self._mesh)
+        shards = batch_shards(self._mesh)
+
+        def by_shard(x: Array) -> Array:
+            x = x.reshape(shards, -1, *x.shape[2:])
+            return place(x, ("batch", *[None] * (x.ndim - 1)))
+
+        transformer = self._network.bind(params)
+        hidden = transformer(
+            batch.tokens,
+            batch.positions,
+            functools.partial(self._attend, shape, batch),
+            dtype=self._dtype,
+            remat=self._remat,
+            scan=shape.scan_layers,
+            constrain=place,
+        )
+        # Each shard has the head, so that it is gathered once and its gradient is reduced once.
+        head = transformer.head.astype(self._dtype)
+        heads = jnp.broadcast_to(head, (shards, *head.shape))
+        logprobs, entropy = target_logprobs(
+            self._distribution,
+            by_shard(hidden),
+            place(heads, ("batch", "vocab", None)),
+            by_shard(batch.targets),
+            by_shard(batch.loss_mask),
+            chunk_tokens=shape.head_chunk_tokens,
+            with_entropy=with_entropy,
+        )
+        return logprobs.reshape(batch.tokens.shape), entropy.reshape(batch.tokens.shape)
+
+    def _attend(
+        self,
+        shape: BatchShape,
+        batch: MicroBatch,
+        q: Array,
+        k: Array,
+        v: Array,
+        cache: None,
+        options: AttentionOptions,
+    ) -> tuple[Array, None]:
+        """Attention in packed rows: a token sees its prompt and its own response, and no other."""
+        kv_heads = self._network.spec.split_kv_heads(self._mesh.shape["tensor"])
+        k = jnp.repeat(k, kv_heads // k.shape[2], axis=2)
+        v = jnp.repeat(v, kv_heads // v.shape[2], axis=2)
+        options = options.within(shape.longest_sample)
+        by_head = sharding(self._mesh, q.shape, ("batch", None, "heads", None)).spec
+        per_device = jax.shard_map(
+            lambda q, k, v, mask: self._kernels.packed_attention(q, k, v, mask, options),
+            mesh=self._mesh,
+            in_specs=(by_head, by_head, by_head, PartitionSpec(by_head[0])),
+            out_specs=by_head,
+            check_vma=False,
+        )
+        return per_device(q, k, v, PrefixMask(segment=batch.segment, parent=batch.parent)), None

@@ -1,0 +1,126 @@
+"""The trainer's input: a sequence of tokens, with the per-token data that a loss reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxrl.errors import InputError
+from jaxrl.models.model import Model
+
+Tokens = Sequence[int] | np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class TrainSequence:
+    """A prompt, and the tokens after it that are trained on.
+
+    Sequences of one call that have the same prompt share its forward and backward pass.
+    """
+
+    prompt_tokens: Tokens
+    tokens: Tokens
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Named numbers for the loss: an array with an entry for each token, or one value for all."""
+    loss_mask: Sequence[bool] | np.ndarray | None = None
+    """False for the tokens that are read but have no loss, such as a tool's result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedSequence:
+    """A `TrainSequence` whose parts are arrays of the right lengths."""
+
+    prompt_tokens: np.ndarray
+    tokens: np.ndarray
+    fields: dict[str, np.ndarray]
+    loss_mask: np.ndarray
+
+    @property
+    def positions(self) -> int:
+        """How many tokens the model reads. The last token is only predicted."""
+        return len(self.prompt_tokens) + len(self.tokens) - 1
+
+
+@dataclass(frozen=True)
+class FieldType:
+    """The type of a field's numbers, and the shape of its entry for one token."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...] = ()
+
+
+_DEVICE_TYPES = {"b": np.bool_, "i": np.int32, "u": np.int32, "f": np.float32}
+
+
+def check_sequences(model: Model, sequences: Sequence[TrainSequence]) -> list[CheckedSequence]:
+    if isinstance(sequences, TrainSequence):
+        raise InputError("Give a list of sequences, even if it has only one.")
+    return [
+        _checked(model, sequence, f"sequences[{index}]") for index, sequence in enumerate(sequences)
+    ]
+
+
+def field_types(sequences: Sequence[CheckedSequence]) -> dict[str, FieldType]:
+    """The fields' types on the devices. All sequences must have the same fields."""
+    first = sequences[0].fields
+    for index, sequence in enumerate(sequences):
+        differing = sorted(sequence.fields.keys() ^ first.keys())
+        differing = differing or [
+            name for name in first if sequence.fields[name].shape[1:] != first[name].shape[1:]
+        ]
+        if differing:
+            raise InputError(
+                f"sequences[0] and sequences[{index}] differ in the field {differing[0]!r}. "
+                "All must have the same fields, with the same shape for a token."
+            )
+    types = {}
+    for name, values in first.items():
+        common = np.result_type(*{sequence.fields[name].dtype for sequence in sequences})
+        types[name] = FieldType(dtype=np.dtype(_DEVICE_TYPES[common.kind]), shape=values.shape[1:])
+    return types
+
+
+def _checked(model: Model, sequence: TrainSequence, where: str) -> CheckedSequence:
+    if not isinstance(sequence, TrainSequence):
+        raise InputError(f"{where} must be a jaxrl.TrainSequence, not {sequence!r:.60}.")
+    prompt = model.check_tokens(sequence.prompt_tokens, f"{where}.prompt_tokens", is_prompt=True)
+    tokens = model.check_tokens(sequence.tokens, f"{where}.tokens")
+    context = model.spec.max_position_embeddings
+    if len(prompt) + len(tokens) > context:
+        raise InputError(
+            f"{where} has {len(prompt) + len(tokens)} tokens, over the context of {context}."
+        )
+    if not isinstance(sequence.fields, Mapping):
+        raise InputError(f"{where}.fields must be a dict, not {sequence.fields!r:.60}.")
+    fields = {
+        name: _per_token(values, len(tokens), f"{where}.fields[{name!r}]")
+        for name, values in sequence.fields.items()
+    }
+    given_mask = True if sequence.loss_mask is None else sequence.loss_mask
+    mask = _per_token(given_mask, len(tokens), f"{where}.loss_mask")
+    if mask.ndim > 1 or (mask != mask.astype(bool)).any():
+        raise InputError(f"{where}.loss_mask must hold True or False; put weights in a field.")
+    return CheckedSequence(
+        prompt_tokens=prompt, tokens=tokens, fields=fields, loss_mask=mask.astype(bool)
+    )
+
+
+def _per_token(values: Any, length: int, where: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{where} is not an array: its entries differ in shape.") from error
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    if array.dtype.kind not in _DEVICE_TYPES:
+        raise InputError(f"{where} must hold numbers, not {values!r:.60}.")
+    if array.dtype.kind in "iu" and (array != array.astype(np.int32)).any():
+        raise InputError(f"{where} has a whole number that does not fit into 32 bits.")
+    if array.ndim == 0:
+        return np.broadcast_to(array, (length,))
+    if len(array) != length:
+        raise InputError(
+            f"{where} has the length {len(array)}, but the sequence has {length} tokens."
+        )
+    return array

@@ -1,0 +1,171 @@
+"""The shapes of micro-batches, chosen from the work and the device.
+
+Each shape is a compilation. A run's largest shape holds the longest sequence that its config
+allows. Smaller ones are for responses of at most 256, 1,024, 4,096, ... tokens, so that an update
+pays for the lengths that it has. A shape never depends on earlier calls, so a resume has the same.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+
+from jaxrl.distributed.mesh import batch_shards, device_bytes, platform, round_up
+from jaxrl.errors import InputError
+from jaxrl.kernels.xla.attention import DENSE_TOKENS, packed_attention
+from jaxrl.models.model import Model
+from jaxrl.trainer.sequence import CheckedSequence
+
+_ACTIVATIONS_SHARE = 0.25
+"""Of a device's memory, for what a micro-batch keeps for its backward pass."""
+_SHORTEST_LIMIT = 256
+_LIMIT_GROWTH = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchDemand:
+    """The sequences that a trainer expects in one call, as groups that share a prompt."""
+
+    groups: int
+    group_size: int
+    usual_prompt_tokens: int
+    longest_prompt_tokens: int
+    response_tokens: int
+    """The most that a sequence has after its prompt."""
+
+    @property
+    def longest_positions(self) -> int:
+        return self.longest_prompt_tokens + self.response_tokens - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchShape:
+    """One shard's part of a micro-batch, and the other sizes that its programs are compiled for."""
+
+    row_tokens: int
+    rows_per_shard: int
+    longest_sample: int
+    """The positions of the longest sequence that it is meant for."""
+    head_chunk_tokens: int
+    """The positions whose logits exist at the same time."""
+    scan_layers: bool
+
+
+class BatchSizer:
+    """Gives the shape for the sequences of a call."""
+
+    def __init__(self, model: Model, demand: BatchDemand | None, budget: int | None) -> None:
+        """`budget` is the user's `micro_batch_tokens_per_shard`, if any."""
+        self._model = model
+        self._budget = budget
+        self.expected_shapes = self._shapes_for(demand) if demand else []
+        """The shapes for the demand, smallest first. None has more tokens than the last."""
+
+    def shape_for(self, sequences: Sequence[CheckedSequence]) -> BatchShape:
+        longest = max(sequence.positions for sequence in sequences)
+        for shape in self.expected_shapes:
+            if shape.longest_sample >= longest:
+                return shape
+        check_budget(self._budget, longest)
+        return self._shape(_demand_of(sequences), self._budget)
+
+    def _shapes_for(self, demand: BatchDemand) -> list[BatchShape]:
+        check_budget(self._budget, demand.longest_positions)
+        largest = self._shape(demand, self._budget)
+        most_tokens = largest.rows_per_shard * largest.row_tokens
+        shapes = []
+        limit = _SHORTEST_LIMIT
+        while limit < demand.response_tokens:
+            shape = self._shape(replace(demand, response_tokens=limit), self._budget, most_tokens)
+            shapes.append(replace(shape, head_chunk_tokens=largest.head_chunk_tokens))
+            limit *= _LIMIT_GROWTH
+        return [*shapes, largest]
+
+    def _shape(
+        self, demand: BatchDemand, budget: int | None, most_tokens: int | None = None
+    ) -> BatchShape:
+        mesh = self._model.mesh
+        on_cpu = platform(mesh) == "cpu"
+        longest = min(demand.longest_positions, budget or demand.longest_positions)
+        # A row should hold a whole group, or two small ones. But attention's cost grows with the
+        # row, so stop where repeating the prompt in another row adds only an eighth.
+        prompt = demand.usual_prompt_tokens
+        group = max(1, prompt - 1 + demand.group_size * demand.response_tokens)
+        wanted = 2 * group if group <= 128 else min(group, max(8 * prompt, DENSE_TOKENS))
+        row = round_up(max(wanted, longest), 64 if on_cpu and wanted > 256 else 128)
+
+        if budget is None:
+            efficient = max(row, 512 if on_cpu else 8192)
+            budget = max(round_up(longest, 128), min(self._fitting_tokens(row), efficient))
+        budget = min(budget, most_tokens or budget)
+        if budget < row:
+            aligned = budget // 128 * 128
+            row = aligned if aligned >= longest else budget
+
+        # No more rows than a call can fill, spread evenly over its micro-batches.
+        rows_per_group = math.ceil(group / row) if group > row else 1 / (row // group)
+        needed_rows = math.ceil(demand.groups * rows_per_group / batch_shards(mesh))
+        batches = math.ceil(needed_rows / (budget // row))
+        rows = math.ceil(needed_rows / batches)
+        # The head runs in whole chunks, so one should not be far larger than the responses.
+        targets = max(1, row // group) * demand.group_size * demand.response_tokens or row
+        return BatchShape(
+            row_tokens=row,
+            rows_per_shard=rows,
+            longest_sample=longest,
+            head_chunk_tokens=min(round_up(rows * targets, 128), 512 if on_cpu else 1024),
+            scan_layers=not on_cpu and self._stacked_bytes() <= device_bytes(mesh) / 8,
+        )
+
+    def _fitting_tokens(self, row_tokens: int) -> int:
+        """An estimate of the tokens whose activations fit into their share of a shard's memory."""
+        model = self._model
+        spec = model.spec
+        width = jnp.dtype(model.dtype).itemsize
+        layer_bytes = width * (10 * spec.hidden_size + 4 * spec.intermediate_size)
+        if model.kernels.packed_attention is packed_attention and row_tokens <= DENSE_TOKENS:
+            layer_bytes += (4 + width) * spec.num_attention_heads * row_tokens  # dense scores
+        token_bytes = layer_bytes * spec.num_hidden_layers
+        if model.settings.remat:
+            token_bytes = layer_bytes + spec.num_hidden_layers * width * spec.hidden_size
+        shard_bytes = device_bytes(model.mesh) * model.mesh.shape["tensor"]
+        return int(_ACTIVATIONS_SHARE * shard_bytes / token_bytes)
+
+    def _stacked_bytes(self) -> float:
+        """A scan compiles far faster, but holds a stacked copy of the layers and their gradient."""
+        model = self._model
+        numbers = model.network.size + model.network.count(model.network.trained)
+        copies = model.mesh.shape["data"]
+        return numbers * jnp.dtype(model.dtype).itemsize * copies / model.mesh.size
+
+
+def check_budget(budget: int | None, longest_positions: int) -> None:
+    if budget is not None and budget < longest_positions:
+        raise InputError(
+            f"optimizer.micro_batch_tokens_per_shard={budget} cannot hold the longest prompt "
+            f"with its longest response; it must be at least {longest_positions}."
+        )
+
+
+def _demand_of(sequences: Sequence[CheckedSequence]) -> BatchDemand:
+    """The demand of one call, rounded up so that similar calls share a shape."""
+    group_sizes = Counter(sequence.prompt_tokens.tobytes() for sequence in sequences)
+    response = _bucket(max(len(sequence.tokens) for sequence in sequences), least=16)
+    longest = _bucket(max(sequence.positions for sequence in sequences) + 1, least=32)
+    prompt = _bucket(max(len(sequence.prompt_tokens) for sequence in sequences), least=16)
+    return BatchDemand(
+        groups=_bucket(len(group_sizes), least=1),
+        group_size=_bucket(max(group_sizes.values()), least=1),
+        usual_prompt_tokens=prompt,
+        # The longest prompt need not have the longest response.
+        longest_prompt_tokens=min(prompt, longest - response + 1),
+        response_tokens=response,
+    )
+
+
+def _bucket(count: int, least: int) -> int:
+    """The next power of two. Above 1,024, where memory matters, there are three sizes between."""
+    power = max(least, 1 << (count - 1).bit_length())
+    return power if power <= 1024 else round_up(count, power // 8)

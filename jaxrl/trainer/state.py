@@ -1,0 +1,113 @@
+"""What training changes, and how it is saved and restored."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxrl.checkpoint import format_v1
+from jaxrl.checkpoint.manager import CheckpointManager, read_state, restore_items
+from jaxrl.checkpoint.state import TrainerState, model_differences
+from jaxrl.errors import InputError
+from jaxrl.models.model import Model
+from jaxrl.models.network import Params
+from jaxrl.storage.paths import Location
+from jaxrl.trainer.optimizer import Optimizer
+
+
+@dataclass(kw_only=True)
+class TrainState:
+    """The parameters, the optimizer's state and the counts of updates."""
+
+    params: Params
+    """All of them, frozen ones too."""
+    optimizer_state: Any
+    updates: int = 0
+    skipped_updates: int = 0
+
+
+def starting_state(model: Model, optimizer: Optimizer | None) -> TrainState:
+    params = model.starting_params()
+    trained = model.network.only_trained(params)
+    return TrainState(params=params, optimizer_state=optimizer and optimizer.init(trained))
+
+
+def checkpoint_items(state: TrainState, model: Model) -> dict[str, Any]:
+    """The arrays that a checkpoint holds, by item. A frozen base is not among them."""
+    items = {format_v1.PARAMS_ITEM: model.network.only_trained(state.params)}
+    if state.optimizer_state:
+        items[format_v1.OPTIMIZER_ITEM] = state.optimizer_state
+    return items
+
+
+def save_state(folder: Location, state: TrainState, model: Model, optimizer: Optimizer) -> None:
+    """Save under the folder's next number. The save before is deleted once this one is whole."""
+
+    def next_number() -> int:
+        stored = read_state(folder)
+        is_run = (folder / "config.json").is_file() and (folder / "metrics.jsonl").is_file()
+        if is_run or (stored and format_v1.is_run(stored.content)):
+            raise InputError(f"{folder} is the workdir of a run; save to another folder.")
+        return stored.step + 1 if stored else 0
+
+    number = model.hosts.broadcast(next_number)
+    described = TrainerState(
+        updates=state.updates,
+        skipped_updates=state.skipped_updates,
+        optimizer=optimizer.identity,
+        model=model.fingerprint,
+    )
+    try:
+        manager = CheckpointManager(folder, keep=1)
+    except OSError as error:
+        raise InputError(f"Cannot save to {folder}: {error.strerror}.") from error
+    manager.save(number, format_v1.encode_trainer(described), checkpoint_items(state, model))
+    manager.wait()
+    manager.close()
+
+
+def find_state(
+    folder: Location, model: Model, optimizer: Optimizer | None
+) -> tuple[int, TrainerState]:
+    """The number and state of a folder's newest checkpoint, checked against model and optimizer."""
+
+    def read() -> tuple[int, TrainerState]:
+        stored = read_state(folder)
+        if stored is None:
+            raise InputError(f"There is no checkpoint in {folder}.")
+        return stored.step, format_v1.decode_trainer(stored.content)
+
+    number, stored = model.hosts.broadcast(read)
+    differences = model_differences(stored.model, model.fingerprint)
+    if differences:
+        raise InputError(f"{folder} holds another model:\n  " + "\n  ".join(differences))
+    if optimizer and stored.optimizer != optimizer.identity:
+        raise InputError(
+            f"{folder} holds the state of another optimizer. To restore only the parameters, "
+            "pass with_optimizer=False."
+        )
+    return number, stored
+
+
+def restore_state(
+    folder: Location,
+    number: int,
+    stored: TrainerState,
+    model: Model,
+    optimizer: Optimizer | None,
+    *,
+    with_optimizer: bool,
+) -> TrainState:
+    """Read the arrays of the checkpoint that `find_state` has found."""
+    wanted = {format_v1.PARAMS_ITEM: model.abstract_trained}
+    if optimizer and with_optimizer and optimizer.abstract_state:
+        wanted[format_v1.OPTIMIZER_ITEM] = optimizer.abstract_state
+    items = restore_items(folder, number, wanted)
+    trained = items[format_v1.PARAMS_ITEM]
+    optimizer_state = items.get(format_v1.OPTIMIZER_ITEM)
+    if optimizer and optimizer_state is None:
+        optimizer_state = optimizer.init(trained)
+    return TrainState(
+        params=model.frozen_params | trained,
+        optimizer_state=optimizer_state,
+        updates=stored.updates,
+        skipped_updates=stored.skipped_updates,
+    )

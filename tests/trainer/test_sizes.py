@@ -1,0 +1,114 @@
+"""An update's shape follows the samples that it has, and not `rollout.max_new_tokens`."""
+
+import dataclasses
+import json
+import logging
+import shutil
+
+import numpy as np
+import pytest
+
+from jaxrl.algorithms.minibatch import split_minibatches
+from jaxrl.storage.paths import locate
+from jaxrl.trainer.passes import global_shape
+from jaxrl.trainer.sequence import check_sequences
+from jaxrl.types import Turn
+from tests import helpers
+from tests.trainer import support
+
+PROMPT = [1, 2, 3, 4, 5, 6, 7, 8]
+
+
+@pytest.fixture
+def make(tmp_path):
+    """A trainer and an algorithm, for the tiny model with a long context."""
+    model = shutil.copytree(locate("example:reverse"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 32768}
+
+    def make(cap, architecture=None, **settings):
+        (model / "config.json").write_text(json.dumps(config | (architecture or {})))
+        prompt = 0 if "rollout__agent" in settings else len(PROMPT)  # An agent's row has none.
+        return support.engine(prompt, model__path=model, rollout__max_new_tokens=cap, **settings)
+
+    return make
+
+
+def answer(length, advantage=1.0):
+    tokens = np.random.default_rng(length).integers(14, size=length)
+    return helpers.trajectory(tokens=tokens, advantage=advantage)
+
+
+def sequences_of(*samples):
+    groups = [helpers.group(samples, PROMPT)]
+    (minibatch,) = split_minibatches(groups, helpers.config(), version=0, keep_all=False)
+    return minibatch.sequences
+
+
+def shape_of(trainer, *samples):
+    sequences = check_sequences(trainer.model, sequences_of(*samples))
+    return global_shape(trainer.model, trainer.sizer.shape_for(sequences))
+
+
+@pytest.mark.parametrize(
+    ("length", "limit"), [(3, 256), (256, 256), (257, 1024), (1025, 4096), (4097, 16384)]
+)
+def test_a_large_cap_gives_the_shape_of_the_smallest_limit_that_holds_the_answers(
+    make, length, limit
+):
+    sizes = make(limit)[0].sizer.expected_shapes[-1]
+    shape = shape_of(make(16384)[0], answer(2), answer(length))
+    assert shape == (sizes.rows_per_shard, sizes.row_tokens)
+
+
+def test_a_long_answer_that_is_not_trained_on_widens_nothing(make):
+    trainer, _ = make(16384)
+    assert shape_of(trainer, answer(2), answer(5000, advantage=0.0)) == (1, 1024)
+
+
+@pytest.mark.parametrize(("observed", "row_tokens"), [(10, 1024), (2000, 4096)])
+def test_an_episodes_shape_counts_what_the_model_read_too(make, observed, row_tokens):
+    trainer, _ = make(8, rollout__max_context_tokens=16384, **helpers.agent("lonely"))
+    turns = Turn(PROMPT, [3]), Turn([*PROMPT, 3, *[5] * observed], [4])
+    episode = dataclasses.replace(helpers.trajectory(tokens=[3, 4], advantage=1.0), turns=turns)
+    assert shape_of(trainer, episode) == (1, row_tokens)
+
+
+def test_no_shape_has_more_tokens_than_the_largest(make):
+    trainer, _ = make(
+        2000, optimizer__micro_batch_tokens_per_shard=4000, rollout__prompts_per_step=64
+    )
+    sizes = trainer.sizer.expected_shapes[-1]
+    assert (sizes.rows_per_shard, sizes.row_tokens) == (1, 2048)
+    assert shape_of(trainer, answer(3)) == (2, 1024)  # the budget alone would hold three rows
+
+
+def test_the_gradient_is_the_same_in_a_small_shape_and_in_the_largest(make):
+    architecture = {"model_type": "mistral", "sliding_window": 100}  # it cuts the first answer
+    trainer, algorithm = make(1200, architecture, algorithm__kl_weight=0.3)
+    other_params = support.random_params(trainer.model, seed=1)
+    sequences = sequences_of(answer(200), answer(30, advantage=-1.0))
+
+    def gradient():
+        reference = trainer.forward(sequences, params=other_params)
+        for sequence, logprobs in zip(sequences, reference, strict=True):
+            sequence.fields["ref_logprobs"] = logprobs
+        trainer.forward_backward(sequences, algorithm.loss)
+        return support.take_gradient(trainer)
+
+    with support.watching_updates(trainer) as updates:
+        small = gradient()
+        del trainer.sizer.expected_shapes[:-1]
+        large = gradient()
+    assert [update.batch_shapes[0][1] for update in updates] == [1024, 1216]
+    support.assert_same_gradient(small, large)
+
+
+def test_the_shape_that_is_compiled_ahead_is_that_of_short_answers(make, caplog):
+    trainer, algorithm = make(16384)
+    with caplog.at_level(logging.DEBUG, logger="jax._src"):  # in any thread
+        trainer.compile_in_background(algorithm.loss)
+        trainer.wait_for_compilation()
+        assert "compilation of jit(_accumulate)" in caplog.text
+        caplog.clear()
+        trainer.forward_backward(sequences_of(answer(3)), algorithm.loss)
+    assert "compilation of jit(_accumulate)" not in caplog.text
