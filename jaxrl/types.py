@@ -76,6 +76,13 @@ class Prompt:
     tokens: list[int]
     turns: tuple[Turn, ...] = ()
     """The turns that supervised training imitates. The first one's prompt is `tokens`."""
+    framed: str | Messages | None = None
+    """`content` with `data.system_prompt` and `data.prompt_template` applied."""
+    opening: str = ""
+    """The start of the assistant's turn that `tokens` end with, and that a response continues.
+
+    It is what the chat template writes there, such as `<think>`, or the row's own unfinished reply.
+    """
 
 
 @dataclass(frozen=True)

@@ -74,10 +74,15 @@ class TokenHistory:
     def open_turn(self, request: ChatRequest) -> Turn:
         """A new turn, with the tokens that the policy is to read and none sampled yet."""
         self._prompt_text = self._chat.render(request)
+        limit = self._chat.context_tokens
+        if self._tokenizer.is_far_over(self._prompt_text, limit):
+            raise LimitReached(
+                f"The messages have {len(self._prompt_text):,} characters, and far more tokens "
+                f"than rollout.max_context_tokens={limit}."
+            )
         tokens, new_text = self._encode(self._prompt_text)
         if not tokens:
             raise InputError("the chat template makes no token of the messages")
-        limit = self._chat.context_tokens
         if len(tokens) >= limit:
             raise LimitReached(
                 f"The messages have {len(tokens)} tokens, which leaves no room for a reply in "

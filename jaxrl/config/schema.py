@@ -59,6 +59,11 @@ class ModelConfig:
         None,
         "A Hugging Face folder (local or gs://), a hub name, or a run's workdir or checkpoint.",
     )
+    revision: str | None = setting(
+        None,
+        "The branch, tag or commit of a hub name; by default `main`. A run stores the commit that "
+        "it first used, and a resume uses that.",
+    )
     random_weights: bool = setting(
         False, "Start from random weights. `path` then needs only a config and a tokenizer."
     )
@@ -242,6 +247,11 @@ class RolloutConfig:
         "that the episode is unscored.",
         above=0,
     )
+    limit_reward: float | None = setting(
+        None,
+        "The reward of an episode whose agent raises after `max_turns` or `max_context_tokens` has "
+        "refused it a turn. By default that episode is unscored.",
+    )
 
     def groups_at_once(self, size: int) -> int:
         """How many groups of `size` samples fit in the samples that training has in flight."""
@@ -260,6 +270,11 @@ class RewardConfig:
     )
     weights: tuple[float, ...] | None = setting(
         None, "Each function's weight in the sum that is the reward; 1 by default."
+    )
+    arguments: dict[str, Any] | None = setting(
+        None,
+        "A map from a function's name to its keyword arguments, such as "
+        "`{'brevity': {'scale': 1000}}`.",
     )
     answer_pattern: str | None = setting(
         None,

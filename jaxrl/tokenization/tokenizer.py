@@ -14,6 +14,9 @@ from jaxrl.tokenization.codecs import Codec, JsonCodec, SentencePieceCodec
 from jaxrl.types import Messages
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_PIECE_CHARACTERS = 2**15
+_TOKENS_PER_CUT = 64
+"""More tokens than are ever added by cutting a text in two and encoding each part."""
 
 
 class Tokenizer:
@@ -105,6 +108,22 @@ class Tokenizer:
         start = [] if self._template else self._codec.start
         encoded = self._codec.encode(rendered)
         return [ids if ids[: len(start)] == start else start + ids for ids in encoded]
+
+    def is_far_over(self, text: str, limit: int) -> bool:
+        """Whether a long text surely has more than `limit` tokens.
+
+        Encoding takes some 250 bytes of memory for each character. This encodes piece after piece,
+        and stops at the limit. If it says no, the text is short enough to encode and count.
+        """
+        if len(text) <= _PIECE_CHARACTERS:
+            return False
+        at_least = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            (tokens,) = self._codec.encode([text[start : start + _PIECE_CHARACTERS]])
+            at_least += len(tokens) - _TOKENS_PER_CUT
+            if at_least > limit:
+                return True
+        return False
 
     def encode_after(self, context: str, text: str) -> list[int]:
         """The ids of `text` for a model that has read `context` already.
