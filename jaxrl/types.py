@@ -36,6 +36,31 @@ class Sample:
     sample_index: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    """A finished sample as a scorer gets it, with the texts that each kind of reward reads."""
+
+    sample: Sample
+    group: int
+    """The index of its draw."""
+    prompt: str | Messages
+    """The prompt as the chat template got it."""
+    text: str
+    """The response without special tokens, as TRL and verl decode it."""
+    tagged_text: str
+    """The same, but with the special tokens that a built-in reward looks for."""
+    opening: str = ""
+    """The start of the assistant's turn that the prompt holds."""
+    columns: tuple[str, ...] = ()
+    """The columns of all the rows of its data set."""
+
+    @classmethod
+    def of(cls, sample: Sample, group: int = 0) -> Submission:
+        """The submission of a sample that is plain text, with nothing around its prompt."""
+        text = sample.completion
+        return cls(sample=sample, group=group, prompt=sample.prompt, text=text, tagged_text=text)
+
+
 @dataclass(frozen=True)
 class Turn:
     """One of the assistant's messages, and all that the model reads before it."""
@@ -83,6 +108,8 @@ class Prompt:
 
     It is what the chat template writes there, such as `<think>`, or the row's own unfinished reply.
     """
+    columns: tuple[str, ...] = ()
+    """The columns of all the rows of its data set."""
 
 
 @dataclass(frozen=True)
@@ -103,12 +130,13 @@ class Score:
     """A finite reward with each function's part in it, or the reason why there is none."""
 
     reward: float | None
-    parts: tuple[float, ...] = ()
+    parts: tuple[float | None, ...] = ()
+    """None stands for a function of TRL's that abstained."""
     failure: str | None = None
 
     @property
     def correct(self) -> bool:
-        return self.reward is not None and self.parts[0] >= 1
+        return self.reward is not None and (self.parts[0] or 0) >= 1
 
 
 NOT_YET_SCORED = Score(None)

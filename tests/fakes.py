@@ -16,10 +16,10 @@ import numpy as np
 from jaxrl.checkpoint.manager import restore_items
 from jaxrl.config.parse import parse
 from jaxrl.distributed.hosts import HostGroup
-from jaxrl.rewards import worker
-from jaxrl.rewards.adapters import TrainerState
 from jaxrl.rewards.pool import RewardPool
+from jaxrl.rewards.tasks import TrainerState
 from jaxrl.rewards.transfer import pickle_functions
+from jaxrl.rewards.worker import Worker
 from jaxrl.run import lifecycle
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import Output
@@ -139,28 +139,35 @@ def _checkpoint_items(state, model):
     return {"weights": state.params, "optimizer": state.optimizer_state}
 
 
+class _InlineProcess:
+    """Runs tasks as a reward process does, but in this process."""
+
+    def __init__(self, config):
+        self._replies = []
+        self.worker = Worker(config, pickle_functions(config.functions), self._replies.append)
+
+    def run(self, tasks, state):
+        self._replies.clear()
+        self.worker.run({task: pickle.dumps(list(tasks[task])) for task in tasks}, state)
+        return {reply.task: reply.outcomes for reply in self._replies}
+
+
 class InlineRewards(RewardPool):
-    """Scores as a reward process does, but at once and in this process."""
+    """Scores at once, and starts no process."""
 
     def __init__(self, config):
         self._config = config
         self._state = TrainerState()
-        self._workers = [None]
-        self._scores = {}
-        self._scorer = worker._Scorer(config, pickle_functions(config.functions), connection=self)
+        self._workers = [_InlineProcess(config)]
+        self._loaded = self._workers[0].worker.loaded
 
-    def send(self, message):
-        position, score = message
-        self._scores[position] = score
-
-    def submit(self, samples):
-        self._scorer.score([pickle.dumps(sample) for sample in samples], self._state)
+    def submit(self, submissions):
         future = Future()
-        future.set_result({x.sample_index: self._scores[at] for at, x in enumerate(samples)})
+        future.set_result(self._score(self._workers[0], submissions))
         return [future]
 
     def close(self):
-        self._scorer._loop.close()
+        self._workers[0].worker.loop.close()
         asyncio.set_event_loop(None)
 
 

@@ -91,3 +91,21 @@ async def obeys_later(sample):
 
 def runs_its_own_loop(sample):
     return asyncio.run(asynchronous(sample))
+
+
+def scaled(sample, scale=1):
+    return scale * varied(sample)
+
+
+def ranks_lengths(samples):
+    """The number of shorter samples in the group, and a share of the first one's index."""
+    lengths = [len(sample.tokens) for sample in samples]
+    return [sum(n < length for n in lengths) + samples[0].sample_index / 1000 for length in lengths]
+
+
+def all_obey(samples):
+    return [obeys(sample) for sample in samples]
+
+
+async def all_obey_later(samples):
+    return [await obeys_later(sample) for sample in samples]

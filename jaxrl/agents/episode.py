@@ -21,12 +21,15 @@ class Episode:
     """This episode's own copy of the input row."""
     sample_index: int
     """The episode's number in training, or in its evaluation set. A resume keeps it."""
+    finish_reason: str | None
+    """Why the last response ended: `stop`, `tool_calls` or `length`. None before the first."""
 
     def __init__(
         self, row: dict[str, Any], sample_index: int, submit: Submit, address: Address | None
     ) -> None:
         self.row = row
         self.sample_index = sample_index
+        self.finish_reason = None
         self._submit = submit
         self._address = address
 

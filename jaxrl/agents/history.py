@@ -1,59 +1,14 @@
 """From messages to the tokens that the policy reads, and from its tokens to a message."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from jaxrl.agents.chat_format import ChatFormat
 from jaxrl.agents.requests import ChatRequest, ChatResponse
 from jaxrl.errors import InputError, LimitReached
-from jaxrl.tokenization.tokenizer import Tokenizer
+from jaxrl.tokenization.escaping import unescape
 from jaxrl.tokenization.tool_calls import split_tool_calls
 from jaxrl.types import Turn
-
-
-def require_template(tokenizer: Tokenizer) -> None:
-    """Raise an InputError if the model has no chat template."""
-    if not tokenizer.has_template:
-        raise InputError(
-            "model.path has no chat template, which agents and `jaxrl serve` need; "
-            "put one in its folder as chat_template.jinja."
-        )
-
-
-@dataclass
-class ChatFormat:
-    """A model's chat template, with its arguments and context limit. All episodes share one."""
-
-    tokenizer: Tokenizer
-    arguments: Mapping[str, Any]
-    context_tokens: int
-    warn: Callable[[str], None]
-    _tools_checked: bool = False
-
-    def __post_init__(self) -> None:
-        require_template(self.tokenizer)
-
-    def render(self, request: ChatRequest) -> str:
-        """The prompt's text. It warns, once, if the template ignores the request's tools."""
-
-        def with_tools(tools: Any) -> str:
-            return self.tokenizer.render(request.messages, {**self.arguments, "tools": tools})
-
-        try:
-            text = with_tools(request.tools or self.arguments.get("tools"))
-            if request.tools and not self._tools_checked:
-                self._tools_checked = True
-                if text == with_tools(None):
-                    self.warn(
-                        "the chat template leaves out tools, so the model does not see them; "
-                        "describe them in a message, or use another template"
-                    )
-        except InputError:
-            raise
-        except Exception as error:  # a template may do anything with a message it did not expect
-            raise InputError(f"the chat template rejects the messages: {error!r}") from error
-        return text
 
 
 class TokenHistory:
@@ -70,10 +25,12 @@ class TokenHistory:
         """The prompt of the turn that was opened last."""
         self._closed_turns: list[tuple[str, Turn]] = []
         """Each finished turn, after the text of its prompt and response."""
+        self._sampled: dict[tuple[str, ...], str] = {}
+        """The text that was sampled for each response, by the `_identity` of its message."""
 
     def open_turn(self, request: ChatRequest) -> Turn:
         """A new turn, with the tokens that the policy is to read and none sampled yet."""
-        self._prompt_text = self._chat.render(request)
+        self._prompt_text = self._chat.render(request, self._as_sampled)
         limit = self._chat.context_tokens
         if self._tokenizer.is_far_over(self._prompt_text, limit):
             raise LimitReached(
@@ -88,7 +45,8 @@ class TokenHistory:
                 f"The messages have {len(tokens)} tokens, which leaves no room for a reply in "
                 f"rollout.max_context_tokens={limit}."
             )
-        return Turn(prompt_tokens=tokens, tokens=[], stop_reason=None, observation=new_text)
+        observation = unescape(new_text)
+        return Turn(prompt_tokens=tokens, tokens=[], stop_reason=None, observation=observation)
 
     def close_turn(self, request: ChatRequest, turn: Turn, call_index: int) -> ChatResponse:
         """Record the turn that was opened last, now with its tokens, and make its response.
@@ -109,6 +67,7 @@ class TokenHistory:
                 }
                 for number, (name, given) in enumerate(calls)
             ]
+        self._sampled[_identity(message)] = turn.completion
         return ChatResponse(
             message=message,
             finish_reason="tool_calls" if calls else turn.stop_reason or "stop",
@@ -116,16 +75,18 @@ class TokenHistory:
             completion_tokens=len(turn.tokens),
         )
 
+    def _as_sampled(self, message: dict[str, Any]) -> str | None:
+        return self._sampled.get(_identity(message)) if message["role"] == "assistant" else None
+
     def _encode(self, text: str) -> tuple[list[int], str]:
         """A prompt's tokens, and the part of its text that no earlier turn covers."""
         for earlier_text, earlier in reversed(self._closed_turns):
             if text.startswith(earlier_text) and text != earlier_text:
                 new_text = text.removeprefix(earlier_text)
                 last_token_text = self._tokenizer.decode(earlier.tokens[-1:])
-                new_tokens = self._tokenizer.encode_after(last_token_text, new_text)
+                new_tokens = self._chat.escaper.encode(new_text, context=last_token_text)
                 return earlier.sequence + new_tokens, new_text
-        (tokens,) = self._tokenizer.encode([text])
-        return tokens, text
+        return self._chat.escaper.encode(text), text
 
     def _remember(self, turn: Turn) -> None:
         # A response's text lacks the space with which a SentencePiece token may begin, and some
@@ -137,3 +98,9 @@ class TokenHistory:
         for spelling in sorted({without_space, with_space}):
             if spelling:
                 self._closed_turns.append((self._prompt_text + spelling, turn))
+
+
+def _identity(message: dict[str, Any]) -> tuple[str, ...]:
+    """What tells one of the policy's messages from the others when an agent sends it back."""
+    call_ids = [str(call.get("id")) for call in message.get("tool_calls", ())]
+    return (message.get("content") or "", *call_ids)

@@ -9,15 +9,15 @@ import queue
 import resource
 import threading
 import time
-import traceback
 from collections.abc import Awaitable
 from typing import Any
 
 from jaxrl.agents.episode import Episode
-from jaxrl.agents.requests import ChatRequest, Ended
+from jaxrl.agents.requests import ChatRequest, ChatResponse, Ended
 from jaxrl.agents.threads import GRACE_SECONDS, Threads
-from jaxrl.config.functions import find_function
+from jaxrl.config.functions import find_function, users_traceback
 from jaxrl.config.schema import RolloutConfig
+from jaxrl.errors import LimitReached
 from jaxrl.types import Score, as_reward
 
 _OPEN_FILES = 65536
@@ -37,6 +37,7 @@ class AgentRunner:
     def __init__(self, spec: str, config: RolloutConfig) -> None:
         self.spec = spec
         self.timeout_seconds = config.agent_timeout_seconds
+        self.limit_reward = config.limit_reward
         self.function = find_function("rollout.agent", self.spec, "episode")
         self.episode_threads: set[EpisodeThread] = set()
         self.endpoint = None
@@ -74,19 +75,21 @@ class EpisodeThread:
         self._lock = threading.Lock()
         self._is_over = False
         self._has_returned = False
+        self._was_refused = False
+        """Whether a limit has refused the agent's last request."""
         self._open_requests: list[ChatRequest] = []
         self._task: asyncio.Task[Any] | None = None
         self._address = agent.endpoint.admit(self._submit) if agent.endpoint else None
         self._seconds_spent = 0.0
         self._charged_until = time.monotonic()
         agent.episode_threads.add(self)
-        episode = Episode(
+        self._episode = Episode(
             row=copy.deepcopy(row),
             sample_index=sample_index,
             submit=self._submit,
             address=self._address,
         )
-        self.threads.submit(self._run, episode)
+        self.threads.submit(self._run, self._episode)
 
     def poll(self, seconds: float) -> ChatRequest | Score | None:
         """The agent's next request or its score; None if neither comes within `seconds`."""
@@ -104,9 +107,23 @@ class EpisodeThread:
             return Score(reward=None, failure=f"no reward in rollout.agent_timeout_seconds={limit}")
         return event
 
-    def start_clock(self) -> None:
-        """Charge the episode from now on. Call this when the agent gets a response."""
+    def respond(self, request: ChatRequest, response: ChatResponse | Exception) -> None:
+        """Answer a request. The episode's clock runs from now on."""
         self._charged_until = time.monotonic()
+        self._was_refused = isinstance(response, LimitReached)
+        if isinstance(response, ChatResponse):
+            self._episode.finish_reason = response.finish_reason
+        request.answer(response)
+
+    def score_failure(self, error: BaseException, failure: str) -> Score:
+        """The score of an episode that an error ends: `rollout.limit_reward`, or none."""
+        reward = self._agent.limit_reward
+        # An HTTP client turns a refusal into an error of its own.
+        is_limit = _comes_from_limit(error) or (self._was_refused and self._address is not None)
+        has_response = self._episode.finish_reason is not None
+        if reward is None or not (is_limit and has_response):
+            return Score(reward=None, failure=failure)
+        return Score(reward=reward, parts=(reward,))
 
     def end(self) -> None:
         """Stop the agent if it still runs, fail its open requests and close its URL."""
@@ -141,9 +158,11 @@ class EpisodeThread:
                 runner.get_loop().set_default_executor(self.threads)
                 returned = runner.run(self._await_as_task(result))
                 self._finish(self._score(returned))
-        except BaseException:  # the user's own code, which may raise anything
-            failure = f"{self._agent.spec} raised:\n{traceback.format_exc().rstrip()}"
-            self._finish(Score(reward=None, failure=failure))
+        except BaseException as error:  # the user's own code, which may raise anything
+            failure = f"{self._agent.spec} raised:\n{users_traceback(error)}"
+            if _comes_from_limit(error):
+                failure += "\nrollout.limit_reward gives such an episode a reward."
+            self._finish(self.score_failure(error, failure))
         finally:
             self.threads.interrupt_soon()
 
@@ -164,6 +183,13 @@ class EpisodeThread:
                 self._is_over = True
                 self._has_returned = True
                 self._events.put((time.monotonic(), score))
+
+
+def _comes_from_limit(error: BaseException | None) -> bool:
+    """Whether an error is a `LimitReached`, was raised from one, or is a group that holds one."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_comes_from_limit, error.exceptions))
+    return isinstance(error, LimitReached) or bool(error and _comes_from_limit(error.__cause__))
 
 
 def _raise_open_file_limit() -> None:

@@ -53,4 +53,4 @@ async def run_tools(
         if holds_malformed_call(message["content"] or ""):
             messages.append({"role": "tool", "content": _MALFORMED})
         if messages[-1] is message:
-            return message["content"]
+            return None if episode.finish_reason == "length" else message["content"]

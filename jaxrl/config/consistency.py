@@ -17,6 +17,7 @@ _EPISODES = (
     "rollout.max_turns",
     "rollout.max_context_tokens",
     "rollout.agent_timeout_seconds",
+    "rollout.limit_reward",
 )
 _PROMPTS = (
     "data.system_prompt",

@@ -59,7 +59,9 @@ def _reward_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dic
         metrics["uniform_groups"] = statistics.fmean(is_uniform)
     parts = [sample.score.parts for group in groups for sample in group.scored]
     for name, values in zip(reward_names, zip(*parts, strict=True), strict=True):
-        metrics[f"{name}/mean"] = statistics.fmean(values)
+        given = [value for value in values if value is not None]
+        if given:
+            metrics[f"{name}/mean"] = statistics.fmean(given)
     return {f"reward/{name}": value for name, value in metrics.items()}
 
 

@@ -1,87 +1,121 @@
 """Call reward functions that were written for TRL or verl as those trainers do."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxrl.rewards.built_in import Reward
-from jaxrl.types import Sample
+from jaxrl.rewards.tasks import TrainerState
+from jaxrl.types import Submission
+
+Call = Callable[[list[Submission]], Any]
 
 _TRL_OWN_COLUMNS = ("prompt", "completion", "completion_ids")
+_TRL_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+)
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
-@dataclass
-class TrainerState:
-    """The part of transformers' `TrainerState` that TRL's functions are given."""
-
-    global_step: int = 0
-    max_steps: int = 1
-
-
-def from_trl(function: Callable[..., Any], state: TrainerState) -> Reward:
-    """A TRL reward function as one that takes a sample. TypeError if TRL could not call it."""
+def from_trl(
+    function: Callable[..., Any], own_arguments: Mapping[str, Any], state: TrainerState
+) -> Call:
+    """The call of a TRL function on a group. TypeError if TRL could not make it."""
     accepted = _accepted_by(function)
     if not accepted({"completions": None, "completion_ids": None}):
         raise TypeError("it takes no `completions`")
+    inspect.signature(function).bind_partial(**own_arguments)
 
-    def reward(sample: Sample) -> Any:
-        completion: Any = sample.completion
-        if not isinstance(sample.prompt, str):
-            completion = [{"role": "assistant", "content": completion}]
+    def call(group: list[Submission]) -> Any:
+        # TRL's data set is a table: a row has None in a column that only other rows fill.
+        names = dict.fromkeys([*group[0].sample.row, *group[0].columns])
         columns = {
-            name: [value] for name, value in sample.row.items() if name not in _TRL_OWN_COLUMNS
+            name: [submission.sample.row.get(name) for submission in group]
+            for name in names
+            if name not in _TRL_OWN_COLUMNS
         }
         arguments = columns | {
-            "prompts": [sample.prompt],
-            "completions": [completion],
-            "completion_ids": [sample.tokens],
+            "prompts": [submission.prompt for submission in group],
+            "completions": [_trl_completion(submission) for submission in group],
+            "completion_ids": [submission.sample.tokens for submission in group],
             "trainer_state": state,
             "log_metric": _discard,
             "log_extra": _discard,
         }
-        return _then(function(**accepted(arguments)), _only_item)
+        return function(**accepted(arguments) | dict(own_arguments))
 
-    return reward
+    return call
 
 
-def from_verl(function: Callable[..., Any]) -> Reward:
-    """A verl reward function as one that takes a sample. TypeError if verl could not call it."""
+def trl_columns(function: Callable[..., Any], own_arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    """The columns that a TRL function cannot be called without."""
+    return tuple(
+        name
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        and name not in (*_TRL_ARGUMENTS, *own_arguments)
+    )
+
+
+def from_verl(function: Callable[..., Any], own_arguments: Mapping[str, Any]) -> Call:
+    """The call of a verl function: on a group if it takes batches, and else on one sample.
+
+    TypeError if verl could not make it.
+    """
     accepted = _accepted_by(function)
-    signature = inspect.signature(function)
-    batched = "solution_strs" in signature.parameters
-    names = [f"{name}s" if batched else name for name in _VERL_ARGUMENTS]
-    signature.bind(**accepted(dict.fromkeys(names)))
+    is_batched = takes_verl_batches(function)
+    names = [f"{name}s" if is_batched else name for name in _VERL_ARGUMENTS]
+    inspect.signature(function).bind(**accepted(dict.fromkeys(names)) | dict(own_arguments))
 
-    def reward(sample: Sample) -> Any:
-        row = sample.row
-        truth = sample.answer
-        if isinstance(row.get("reward_model"), dict):
-            truth = row["reward_model"].get("ground_truth", truth)
-        extra = row.get("extra_info") or {}
-        if isinstance(extra, dict):
-            extra = {"num_turns": None, "rollout_reward_scores": {}} | extra
-        values: list[Any] = [row.get("data_source"), sample.completion, truth, extra]
-        if batched:
-            values = [[value] for value in values]
-        result = function(**accepted(dict(zip(names, values, strict=True))))
-        if batched:
-            result = _then(result, _only_item)
-        return _then(result, _verl_score)
+    def call(submissions: list[Submission]) -> Any:
+        by_sample = [_verl_values(submission) for submission in submissions]
+        values = map(list, zip(*by_sample, strict=True)) if is_batched else by_sample[0]
+        arguments = dict(zip(names, values, strict=True))
+        return function(**accepted(arguments) | dict(own_arguments))
 
-    return reward
+    return call
+
+
+def takes_verl_batches(function: Callable[..., Any]) -> bool:
+    return "solution_strs" in inspect.signature(function).parameters
 
 
 def trainer_of(function: Callable[..., Any]) -> str | None:
     """The trainer, "trl" or "verl", whose arguments a function names; None if neither's."""
-    try:
-        names = inspect.signature(function).parameters.keys()
-    except (TypeError, ValueError):  # some built-in functions have no signature
-        return None
+    names = parameters_of(function).keys()
     if names & {"completions", "completion_ids"}:
         return "trl"
     return "verl" if names & {"solution_str", "solution_strs"} else None
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return {}
+
+
+def _trl_completion(submission: Submission) -> Any:
+    if isinstance(submission.prompt, str):
+        return submission.text
+    return [{"role": "assistant", "content": submission.text}]
+
+
+def _verl_values(submission: Submission) -> list[Any]:
+    """A sample's values, in the order of `_VERL_ARGUMENTS`."""
+    row = submission.sample.row
+    truth = submission.sample.answer
+    if isinstance(row.get("reward_model"), dict):
+        truth = row["reward_model"].get("ground_truth", truth)
+    extra = row.get("extra_info") or {}
+    if isinstance(extra, dict):
+        extra = {"num_turns": None, "rollout_reward_scores": {}} | extra
+    return [row.get("data_source"), submission.text, truth, extra]
 
 
 def _accepted_by(function: Callable[..., Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
@@ -90,25 +124,6 @@ def _accepted_by(function: Callable[..., Any]) -> Callable[[dict[str, Any]], dic
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return dict
     return lambda arguments: {name: arguments[name] for name in arguments if name in parameters}
-
-
-def _then(result: Any, convert: Callable[[Any], Any]) -> Any:
-    """`convert(result)`, or an awaitable of that if the result must be awaited first."""
-
-    async def later() -> Any:
-        return convert(await result)
-
-    return later() if inspect.isawaitable(result) else convert(result)
-
-
-def _only_item(rewards: Any) -> Any:
-    if isinstance(rewards, str | dict) or not hasattr(rewards, "__len__") or len(rewards) != 1:
-        raise TypeError(f"expected a list with one reward for one completion, got {rewards!r:.200}")
-    return rewards[0]
-
-
-def _verl_score(result: Any) -> Any:
-    return result["score"] if isinstance(result, dict) else result
 
 
 def _discard(*_: Any, **__: Any) -> None:

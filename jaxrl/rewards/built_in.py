@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError
 from jaxrl.rewards.choice import choice
-from jaxrl.types import Sample
+from jaxrl.types import Sample, Submission
 
 Reward = Callable[[Sample], Any]
+
+_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 
 def exact(sample: Sample) -> float | None:
@@ -64,3 +67,29 @@ BUILT_IN: dict[str, Callable[[RewardConfig], Reward]] = {
 
 READ_ANSWERS = frozenset(BUILT_IN) - {"format"}
 """The built-in rewards that need the row's answer."""
+
+_MATCH_ALL_THE_TEXT = ("exact", "format")
+
+
+def on_whole_turn(name: str, config: RewardConfig) -> Callable[[list[Submission]], Any]:
+    """A built-in reward that judges the assistant's turn, with the start that the prompt holds."""
+    reward = BUILT_IN[name](config)
+
+    def call(submissions: list[Submission]) -> Any:
+        (submission,) = submissions
+        opening = submission.opening
+        response = submission.tagged_text
+        value = reward(replace(submission.sample, completion=opening + response))
+        is_thinking = opening.count("<think>") > opening.count("</think>")
+        if value == 0 and opening and not is_thinking and name in _MATCH_ALL_THE_TEXT:
+            # The opening may be a lead-in, or the empty thinking of `enable_thinking=False`.
+            return reward(replace(submission.sample, completion=response))
+        return value
+
+    return call
+
+
+def is_tag(token: str, config: RewardConfig) -> bool:
+    """Whether a built-in reward looks for this special token, which must then stay in its text."""
+    patterns = (config.format_pattern, config.answer_pattern or "")
+    return token in _TAGS or any(token in pattern.replace("\\", "") for pattern in patterns)

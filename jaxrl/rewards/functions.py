@@ -1,16 +1,55 @@
-"""Turn an entry of `reward.functions` into a function that takes a sample."""
+"""Turn the entries of `reward.functions` into functions that a reward process can call."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from jaxrl.config.callables import GivenFunction
-from jaxrl.config.functions import find_function
+from jaxrl.config.functions import find_function, split_style
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError, suggest
-from jaxrl.rewards.adapters import TrainerState, from_trl, from_verl, trainer_of
-from jaxrl.rewards.built_in import BUILT_IN, READ_ANSWERS, Reward
-from jaxrl.types import Sample
+from jaxrl.rewards import adapters
+from jaxrl.rewards.built_in import BUILT_IN, READ_ANSWERS, on_whole_turn
+from jaxrl.rewards.tasks import Scope, TrainerState
+from jaxrl.types import as_reward
+
+Arguments = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardFunction:
+    """One entry of `reward.functions`, loaded."""
+
+    spec: str
+    style: str
+    """How it is called: as "trl" or "verl" would, on a "group", or on a sample if empty."""
+    scope: Scope
+    call: adapters.Call
+    """It takes the submission of one sample, or those of a group. Its result may be awaitable."""
+    columns: tuple[str, ...] = ()
+
+    def read(self, result: Any, count: int) -> list[float | str | None]:
+        """Each sample's value; or as text, why it has none; or None if the function abstains."""
+        if self.scope == "sample":
+            return [self._read_value(result)]
+        is_list = hasattr(result, "__len__") and not isinstance(result, str | Mapping)
+        if not is_list or len(result) != count:
+            return [f"{self.spec} returned {result!r:.200}; expected a list of {count}"] * count
+        return [self._read_value(value) for value in result]
+
+    def _read_value(self, value: Any) -> float | str | None:
+        if self.style == "verl" and isinstance(value, dict):
+            value = value.get("score", value)
+        if self.style == "trl" and (value is None or value != value):  # To TRL, NaN is None too.
+            return None
+        number = as_reward(value)
+        if math.isfinite(number):
+            return number
+        if value is None and self.spec in READ_ANSWERS:
+            return f"{self.spec} cannot read the row's answer"
+        return f"{self.spec} returned {value!r:.200}"
 
 
 def needs_answers(specs: Sequence[str]) -> bool:
@@ -20,46 +59,135 @@ def needs_answers(specs: Sequence[str]) -> bool:
 
 def metric_names(specs: Sequence[str]) -> list[str]:
     """Each function's name in the metrics. Those that share one get their positions added."""
-    names = [spec.rpartition(":")[2] for spec in specs]
+    names = [_name(spec) for spec in specs]
     return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
 
 
-def load(spec: str, config: RewardConfig, state: TrainerState) -> Reward:
-    """The function of one entry. TRL's functions read the run's progress from `state`."""
+def load_all(
+    specs: Sequence[str], config: RewardConfig, state: TrainerState
+) -> list[RewardFunction]:
+    """The functions of these entries. TRL's functions read the run's progress from `state`."""
+    given = config.arguments or {}
+    names = metric_names(specs)
+    known = {*names, *map(_name, specs)}
+    for name, arguments in given.items():
+        if name not in known:
+            raise InputError(
+                f"reward.arguments: {name} is none of reward.functions ({', '.join(names)})."
+                f"{suggest(name, known)}"
+            )
+        if not isinstance(arguments, dict):
+            raise InputError(f"reward.arguments: {name} must be a map of keyword arguments.")
+    return [
+        _load(spec, given.get(_name(spec), {}) | given.get(name, {}), config, state)
+        for spec, name in zip(specs, names, strict=True)
+    ]
+
+
+def _name(spec: str) -> str:
+    return spec.rpartition(":")[2]
+
+
+def _load(
+    spec: str, arguments: Arguments, config: RewardConfig, state: TrainerState
+) -> RewardFunction:
     if spec in BUILT_IN:
-        return BUILT_IN[spec](config)
-    if isinstance(spec, GivenFunction):
-        trainer = trainer_of(spec.function)
-        if trainer is None:
-            return _checked(spec, spec.function)
-        return _adapted(spec, spec.function, trainer, state)
-    source, _, name = spec.rpartition(":")
-    if not source:
+        if arguments:
+            raise InputError(f"reward.arguments: {spec} is built in, and takes no arguments.")
+        return RewardFunction(spec=spec, style="", scope="sample", call=on_whole_turn(spec, config))
+    if ":" not in spec:
         raise InputError(
             f"reward.functions: {spec!r} is not built in ({', '.join(BUILT_IN)}), "
             f"nor file.py:function or module:function.{suggest(spec, BUILT_IN)}"
         )
-    trainer, _, rest = source.partition(":")
-    if trainer not in ("trl", "verl") or not rest:
-        return _checked(spec, find_function("reward.functions", spec))
-    return _adapted(spec, find_function("reward.functions", f"{rest}:{name}"), trainer, state)
-
-
-def _adapted(spec: str, function: Callable[..., Any], trainer: str, state: TrainerState) -> Reward:
-    """A function that was written for TRL or verl, as one that takes a sample."""
+    style, location = split_style(spec)
+    function = find_function("reward.functions", location)
+    if _is_factory(function, style, arguments):
+        function = _make(spec, function, arguments)
+        arguments = {}
+    if isinstance(spec, GivenFunction):
+        style = _style_of(function)
     try:
-        return from_trl(function, state) if trainer == "trl" else from_verl(function)
+        return _adapt(spec, style, function, arguments, state)
     except (TypeError, ValueError) as error:
-        raise InputError(f"reward.functions: {trainer} could not call {spec}: {error}.") from error
+        problems = {
+            "": f"{spec} must take one sample",
+            "group": f"{spec} must take a list of samples",
+        }
+        problem = problems.get(style, f"{style} could not call {spec}")
+        with_arguments = f" with reward.arguments {sorted(arguments)}" if arguments else ""
+        raise InputError(f"reward.functions: {problem}{with_arguments}: {error}.") from error
 
 
-def _checked(spec: str, function: Callable[..., Any]) -> Reward:
-    """`function`, if it takes one sample."""
-    trainer = trainer_of(function)
+def _adapt(
+    spec: str, style: str, function: Callable[..., Any], arguments: Arguments, state: TrainerState
+) -> RewardFunction:
+    """TypeError if the function cannot be called in this style."""
+    if style == "trl":
+        call = adapters.from_trl(function, arguments, state)
+        columns = adapters.trl_columns(function, arguments)
+        return RewardFunction(spec=spec, style=style, scope="group", call=call, columns=columns)
+    if style == "verl":
+        scope: Scope = "group" if adapters.takes_verl_batches(function) else "sample"
+        call = adapters.from_verl(function, arguments)
+        return RewardFunction(spec=spec, style=style, scope=scope, call=call)
+    trainer = adapters.trainer_of(function)
+    if trainer:
+        _, location = split_style(spec)
+        raise TypeError(f"name a function written for {trainer} as {trainer}:{location}")
+    inspect.signature(function).bind("sample", **arguments)
+    if style == "group":
+        return RewardFunction(
+            spec=spec,
+            style=style,
+            scope="group",
+            call=lambda group: function([member.sample for member in group], **arguments),
+        )
+    return RewardFunction(
+        spec=spec,
+        style=style,
+        scope="sample",
+        call=lambda submissions: function(submissions[0].sample, **arguments),
+    )
+
+
+def _style_of(function: Callable[..., Any]) -> str:
+    """The style of a function that was given as a value, which its parameters' names tell."""
+    takes_samples = list(adapters.parameters_of(function))[:1] == ["samples"]
+    return adapters.trainer_of(function) or ("group" if takes_samples else "")
+
+
+def _is_factory(function: Callable[..., Any], style: str, arguments: Arguments) -> bool:
+    """Whether `function` takes no samples, and so must be one that makes the reward function."""
+    if adapters.trainer_of(function):
+        return False
+    if inspect.isclass(function):
+        return True
+    if style in ("trl", "verl"):
+        parameters = adapters.parameters_of(function).values()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return False
+        return style == "trl" or _takes(function, **arguments)
+    return not _takes(function, "sample", **arguments) and _takes(function, **arguments)
+
+
+def _make(spec: str, factory: Callable[..., Any], arguments: Arguments) -> Callable[..., Any]:
+    problem = (
+        f"reward.functions: {spec} takes no sample, `completions` or `solution_str`, so it was "
+        f"called with reward.arguments {dict(arguments)} to make the reward function"
+    )
     try:
-        if trainer:
-            raise TypeError(f"name a function written for {trainer} as {trainer}:{spec}")
-        inspect.signature(function).bind(Sample())
-    except (TypeError, ValueError) as error:
-        raise InputError(f"reward.functions: {spec} must take one sample: {error}.") from error
+        function = factory(**arguments)
+    except (Exception, SystemExit) as error:  # the user's own code, which may raise anything
+        raise InputError(f"{problem}. It raised {type(error).__name__}: {error}") from error
+    if not callable(function):
+        raise InputError(f"{problem}. It returned {function!r:.100}.")
     return function
+
+
+def _takes(function: Callable[..., Any], /, *positional: Any, **keywords: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*positional, **keywords)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -2,24 +2,27 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import queue
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
 from jaxrl.config.schema import RewardConfig
-from jaxrl.rewards.adapters import TrainerState
+from jaxrl.errors import InputError, suggest
+from jaxrl.rewards.built_in import is_tag
 from jaxrl.rewards.choice import gold_letter
 from jaxrl.rewards.notation import is_number
 from jaxrl.rewards.process import WorkerProcess
+from jaxrl.rewards.tasks import Outcome, Task, TrainerState, total
 from jaxrl.rewards.transfer import pickle_functions
-from jaxrl.types import Sample, Score
+from jaxrl.types import Sample, Score, Submission
 
 _BATCH_SAMPLES = 16
-"""The most samples in one job."""
+"""The most samples in one job, unless a group has more."""
 _AWAITED_SAMPLES = 64
 """The most samples that a worker with async functions awaits together."""
 _GOLD_SECONDS = 10
@@ -29,7 +32,7 @@ _GOLD_SECONDS = 10
 class _Job(NamedTuple):
     """Samples that go to one worker together, and the future of their scores by sample index."""
 
-    samples: Sequence[Sample]
+    submissions: Sequence[Submission]
     future: Future[dict[int, Score]]
 
 
@@ -58,23 +61,44 @@ class RewardPool:
         self._jobs_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="reward")
         try:
-            for worker in self._threads.map(WorkerProcess.start, self._workers):
-                self._idle.put(worker)
+            self._loaded, *_ = self._threads.map(WorkerProcess.start, self._workers)
         except BaseException:
             self.close()
             raise
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    @property
+    def needs_groups(self) -> bool:
+        """Whether a function scores whole groups, which `submit` must then be given."""
+        return "group" in self._loaded.scopes
+
+    def keeps_token(self, token: str) -> bool:
+        """Whether a special token stays in the text that built-in rewards read."""
+        return is_tag(token, self._config)
+
+    def check_columns(self, setting: str, columns: Collection[str]) -> None:
+        """Refuse the data of a setting if it lacks a column that a function takes."""
+        for spec, needed in self._loaded.columns.items():
+            for name in needed:
+                if name not in columns:
+                    raise InputError(
+                        f"reward.functions: {spec} takes `{name}`, which is no column of "
+                        f"{setting} and is not in reward.arguments.{suggest(name, columns)}"
+                    )
 
     def set_progress(self, steps_done: int, last_step: int) -> None:
         """Set what TRL's functions see as `trainer_state` from now on."""
         self._state = TrainerState(global_step=steps_done, max_steps=last_step)
 
-    def submit(self, samples: Sequence[Sample]) -> list[Future[dict[int, Score]]]:
+    def submit(self, submissions: Sequence[Submission]) -> list[Future[dict[int, Score]]]:
         """Start scoring in the background. Each future holds some scores by sample index."""
-        size = max(1, min(_BATCH_SAMPLES, len(samples) // len(self._workers)))
-        jobs = [
-            _Job(samples=samples[start : start + size], future=Future())
-            for start in range(0, len(samples), size)
-        ]
+        if self.needs_groups:
+            batches = _by_group(submissions)
+        else:
+            size = max(1, min(_BATCH_SAMPLES, len(submissions) // len(self._workers)))
+            batches = [submissions[at : at + size] for at in range(0, len(submissions), size)]
+        jobs = [_Job(submissions=batch, future=Future()) for batch in batches]
         self._jobs.extend(jobs)
         for _ in jobs:
             self._threads.submit(self._work)
@@ -84,27 +108,40 @@ class RewardPool:
         """Wait for an idle worker, and have it score the next jobs."""
         worker = self._idle.get()
         jobs = self._take(room=_AWAITED_SAMPLES if worker.is_async else 0)
-        samples = [sample for job in jobs for sample in job.samples]
         try:
-            scores = iter(worker.score(samples, self._state))
+            scores = self._score(worker, [one for job in jobs for one in job.submissions])
         except Exception as error:  # raised again by whoever reads the future
             for job in jobs:
                 job.future.set_exception(error)
         else:
             for job in jobs:
-                job.future.set_result({sample.sample_index: next(scores) for sample in job.samples})
+                indices = [submission.sample.sample_index for submission in job.submissions]
+                job.future.set_result({index: scores[index] for index in indices})
         finally:
             self._idle.put(worker)
+
+    def _score(self, worker: WorkerProcess, submissions: Sequence[Submission]) -> dict[int, Score]:
+        tasks: dict[Task, Sequence[Submission]] = {}
+        if "sample" in self._loaded.scopes:
+            tasks |= {Task.of("sample", [one]): [one] for one in submissions}
+        if self.needs_groups:
+            tasks |= {Task.of("group", group): group for group in _by_group(submissions)}
+        outcomes = worker.run(tasks, self._state)
+        by_sample: dict[int, list[Outcome]] = collections.defaultdict(list)
+        for task in tasks:
+            for index, outcome in zip(task.sample_indices, outcomes[task], strict=True):
+                by_sample[index].append(outcome)
+        return {index: total(own, self._config) for index, own in by_sample.items()}
 
     def _take(self, room: int) -> list[_Job]:
         """The next job if there is one, and further ones while all their samples fit in `room`."""
         jobs: list[_Job] = []
         with self._jobs_lock:
-            while self._jobs and (not jobs or len(self._jobs[0].samples) <= room):
+            while self._jobs and (not jobs or len(self._jobs[0].submissions) <= room):
                 job = self._jobs.popleft()
                 if job.future.set_running_or_notify_cancel():
                     jobs.append(job)
-                    room -= len(job.samples)
+                    room -= len(job.submissions)
         return jobs
 
     def unreadable_answers(self, answers: Iterable[tuple[str, str | None]]) -> list[str]:
@@ -137,6 +174,7 @@ class RewardPool:
             self._config,
             functions=("math",),
             weights=None,
+            arguments=None,
             timeout_seconds=min(self._config.timeout_seconds, _GOLD_SECONDS),
             workers_per_host=min(len(self._workers), 1 + len(golds) // 100),
         )
@@ -146,7 +184,7 @@ class RewardPool:
         ]
         with contextlib.closing(RewardPool(config)) as pool:
             scores: dict[int, Score] = {}
-            for future in pool.submit(samples):
+            for future in pool.submit([Submission.of(sample) for sample in samples]):
                 scores |= future.result()
         return {golds[index] for index, score in scores.items() if score.correct}
 
@@ -159,3 +197,7 @@ class RewardPool:
         for worker in self._workers:
             worker.close()
         self._threads.shutdown()
+
+
+def _by_group(submissions: Sequence[Submission]) -> list[Sequence[Submission]]:
+    return [list(group) for _, group in itertools.groupby(submissions, lambda one: one.group)]

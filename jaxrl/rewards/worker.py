@@ -1,164 +1,201 @@
-"""The program of a reward process. It loads the functions, then gives each sample a `Score`.
+"""The program of a reward process. It loads the functions, and then runs the pool's tasks.
 
-A batch is scored in two passes. The first calls every function on one sample after another, outside
-the event loop. The second awaits together whatever the async functions returned. Each message to
-the pool is a position in the batch with its score, or with None if the second pass is to score it.
+A batch of tasks is run in two passes. The first calls the functions for one task after another,
+outside the event loop. The second awaits together whatever the async functions returned.
 """
 
 import asyncio
 import contextlib
 import inspect
-import math
 import os
 import pickle
 import signal
 import sys
-import threading
-import time
-import traceback
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+from jaxrl.config.functions import users_traceback
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError
-from jaxrl.rewards.adapters import TrainerState
-from jaxrl.rewards.built_in import READ_ANSWERS
-from jaxrl.rewards.functions import load
+from jaxrl.rewards.functions import load_all
+from jaxrl.rewards.supervisor import fork_supervised
+from jaxrl.rewards.tasks import Loaded, Outcome, Reply, Task, TrainerState, failed, timed_out
 from jaxrl.rewards.transfer import unpickle_functions
-from jaxrl.types import Score, as_reward
 
 _CLOCK_TICKS = 20
 
-
-def timed_out(config: RewardConfig) -> Score:
-    """The score of a sample that ran out of time."""
-    return Score(
-        reward=None, failure=f"no reward in reward.timeout_seconds={config.timeout_seconds}"
-    )
+Results = dict[int, Any]
+"""What a task's functions returned, by their positions in `reward.functions`."""
 
 
-class _Scorer:
-    """The loaded reward functions, and the connection on which their scores go to the pool."""
+class _Failed(Exception):
+    """A user's function has raised, which fails its task."""
+
+
+class Worker:
+    """The loaded reward functions. It gives its replies to `send`."""
 
     def __init__(
-        self, config: RewardConfig, pickled_functions: bytes, connection: Connection
+        self, config: RewardConfig, pickled_functions: bytes, send: Callable[[Reply], None]
     ) -> None:
         self._config = config
-        self._connection = connection
+        self._send = send
+        self._pid = os.getpid()
         # One loop for the process's life, set before the imports: async clients bind to it.
-        self._loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self._loop)
+        self.loop = _new_loop()
         self._state = TrainerState()
         specs = unpickle_functions(config.functions, pickled_functions)
-        self._functions = [(spec, load(spec, config, self._state)) for spec in specs]
+        self._functions = load_all(specs, config, self._state)
 
-    def score(self, samples: list[bytes], state: TrainerState) -> None:
+    @property
+    def loaded(self) -> Loaded:
+        return Loaded(
+            scopes=frozenset(function.scope for function in self._functions),
+            columns={str(function.spec): function.columns for function in self._functions},
+        )
+
+    def run(self, tasks: dict[Task, bytes], state: TrainerState) -> None:
+        """Run tasks in order. Each comes with its pickled submissions."""
         vars(self._state).update(vars(state))  # in place: TRL's functions hold this object
-        waiting = {}
-        for position, sample in enumerate(samples):
-            values = self._call(sample)
-            if isinstance(values, Score):
-                self._connection.send((position, values))
-            elif any(map(inspect.isawaitable, values)):
-                waiting[position] = values
-                self._connection.send((position, None))
-            else:
-                self._connection.send((position, self._total(values)))
-        if waiting:
-            self._loop.run_until_complete(self._await_all(waiting))
-
-    def _call(self, sample: bytes) -> list[Any] | Score:
-        """What each function returns for its own copy of the sample; a failure if one raises."""
-        values: list[Any] = []
-        for spec, function in self._functions:
+        waiting: dict[Task, Results] = {}
+        for task, submissions in tasks.items():
+            results: Results = {}
             try:
-                values.append(function(pickle.loads(sample)))
-            except BaseException:  # the user's own code, which may raise anything
-                for unstarted in filter(inspect.iscoroutine, values):
-                    unstarted.close()
-                return _raised(spec)
-        return values
+                self._call(task, submissions, results)
+                if any(map(inspect.isawaitable, results.values())):
+                    waiting[task] = results
+                outcomes = None if task in waiting else self._outcomes(task, results)
+            except _Failed as failure:
+                outcomes = _abandon(task, results, failure)
+            self._send(Reply(task=task, outcomes=outcomes))
+        if waiting:
+            if self.loop.is_closed():  # A function took the loop for its own, and closed it.
+                self.loop = _new_loop()
+            self.loop.run_until_complete(self._await_all(waiting))
 
-    async def _await_all(self, waiting: dict[int, list[Any]]) -> None:
-        """The second pass. `waiting` holds the functions' results by position in the batch."""
+    def _call(self, task: Task, submissions: bytes, results: Results) -> None:
+        """Call each function of the task's scope on its own copy of the samples."""
+        for position, function in enumerate(self._functions):
+            if function.scope == task.scope:
+                with self._users_code(position):
+                    results[position] = function.call(pickle.loads(submissions))
 
-        async def finish(position: int, values: list[Any]) -> None:
-            score = await self._await_one(values)
-            if waiting.pop(position, None):
-                self._connection.send((position, score))
+    async def _await_all(self, waiting: dict[Task, Results]) -> None:
+        """The second pass."""
 
-        tasks = [asyncio.create_task(finish(*item)) for item in waiting.items()]
-        # The timeout is counted in ticks. A sample that blocks the loop then costs the others one
+        async def finish(task: Task, results: Results) -> None:
+            try:
+                for position, result in results.items():
+                    with self._users_code(position):
+                        results[position] = await result if inspect.isawaitable(result) else result
+                outcomes = self._outcomes(task, results)
+            except _Failed as failure:
+                outcomes = _abandon(task, results, failure)
+            if waiting.pop(task, None):
+                self._send(Reply(task=task, outcomes=outcomes))
+
+        running = {task: asyncio.create_task(finish(task, waiting[task])) for task in waiting}
+        # The timeout is counted in ticks. A task that blocks the loop then costs the others one
         # tick, however long it blocks.
-        for _ in range(_CLOCK_TICKS):
-            if waiting:
-                await asyncio.wait(tasks, timeout=self._config.timeout_seconds / _CLOCK_TICKS)
+        ticks = 0
         while waiting:
-            position, _ = waiting.popitem()
-            self._connection.send((position, timed_out(self._config)))
-        for task in tasks:
-            task.cancel()
+            await asyncio.wait(
+                [running[task] for task in waiting],
+                timeout=self._config.timeout_seconds / _CLOCK_TICKS,
+            )
+            ticks += 1
+            for task in list(waiting):
+                if ticks >= _CLOCK_TICKS * len(task.sample_indices):
+                    del waiting[task]
+                    running[task].cancel()
+                    self._send(Reply(task=task, outcomes=timed_out(task, self._config)))
         await asyncio.sleep(0)
 
-    async def _await_one(self, values: list[Any]) -> Score:
-        for i, value in enumerate(values):
-            try:
-                values[i] = await value if inspect.isawaitable(value) else value
-            except BaseException:  # the user's own code, which may raise anything
-                for unstarted in filter(inspect.iscoroutine, values):
-                    unstarted.close()
-                return _raised(self._config.functions[i])
-        return self._total(values)
+    def _outcomes(self, task: Task, results: Results) -> list[Outcome]:
+        """For each sample, the functions' values, or the first one's reason for having none."""
+        parts: list[dict[int, float | None]] = [{} for _ in task.sample_indices]
+        failures: dict[int, str] = {}
+        for position, result in results.items():
+            with self._users_code(position):
+                values = self._functions[position].read(result, len(parts))
+            for member, value in enumerate(values):
+                if isinstance(value, str):
+                    failures.setdefault(member, value)
+                else:
+                    parts[member][position] = value
+        return [
+            Outcome(parts=own, failure=failures.get(member)) for member, own in enumerate(parts)
+        ]
 
-    def _total(self, values: list[Any]) -> Score:
-        """The weighted sum, or the first reason why there is none."""
-        specs = self._config.functions
-        parts = []
-        total = 0.0
-        weights = self._config.weights or [1.0] * len(specs)
-        for spec, value, weight in zip(specs, values, weights, strict=True):
-            if value is None and spec in READ_ANSWERS:
-                return Score(reward=None, failure=f"{spec} cannot read the row's answer")
-            part = as_reward(value)
-            parts.append(part)
-            total += weight * part
-            if not math.isfinite(total):
-                return Score(reward=None, failure=f"{spec} returned {value!r:.200}")
-        return Score(reward=total, parts=tuple(parts))
+    @contextlib.contextmanager
+    def _users_code(self, position: int) -> Iterator[None]:
+        """Turn whatever a function raises into `_Failed`.
+
+        If the function forks, its child ends here, as it would at the end of a script.
+        """
+        try:
+            yield
+        except BaseException as error:  # the user's own code, which may raise anything
+            if os.getpid() != self._pid:
+                _exit_with(error)
+            spec = self._functions[position].spec
+            raise _Failed(f"{spec} raised:\n{users_traceback(error)}") from error
+        if os.getpid() != self._pid:
+            os._exit(0)
 
 
-def _raised(spec: str) -> Score:
-    return Score(reward=None, failure=f"{spec} raised:\n{traceback.format_exc().rstrip()}")
+def _new_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    return loop
+
+
+def _abandon(task: Task, results: Results, failure: _Failed) -> list[Outcome]:
+    for unstarted in filter(inspect.iscoroutine, results.values()):
+        unstarted.close()
+    return failed(task, str(failure))
+
+
+def _exit_with(error: BaseException) -> None:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        os._exit(error.code or 0)
+    print(f"a reward's child process raised {error!r}", file=sys.stderr)
+    os._exit(1)
 
 
 def _serve(connection: Connection) -> None:
+    pid = os.getpid()
     config, pickled_functions = connection.recv()
     try:
-        scorer = _Scorer(config, pickled_functions, connection)
+        worker = Worker(config, pickled_functions, connection.send)
+        first_message: Loaded | str = worker.loaded
     except InputError as error:
-        connection.send(str(error))
-        return
-    connection.send(None)
-    while True:
-        scorer.score(*connection.recv())
+        first_message = str(error)
+    if os.getpid() != pid:  # An import has forked.
+        os._exit(0)
+    connection.send(first_message)
+    while isinstance(first_message, Loaded):
+        worker.run(*connection.recv())
 
 
-def _die_with(parent: int) -> None:
-    """Kill this process and its children once the parent has gone.
+def _main(descriptor: int, trainer_pid: int) -> None:
+    # Schedulers signal every process of a job. The trainer decides when its workers end.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.set_inheritable(descriptor, False)
+    fork_supervised(trainer_pid, own_descriptors=[descriptor])
+    connection = Connection(descriptor)
 
-    Waiting for the connection to close is not enough: a reward that hangs never reads it.
-    """
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(0, signal.SIGKILL)
+    def become_ordinary() -> None:
+        """A process that a reward forks cannot reply, and `terminate()` ends it."""
+        connection.close()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=become_ordinary)
+    with contextlib.suppress(EOFError, OSError):
+        _serve(connection)
+    os._exit(0)  # A thread that a reward has left would hold up an ordinary exit.
 
 
 if __name__ == "__main__":
-    # Schedulers signal every process of a job. The trainer decides when its workers end.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    descriptor = int(sys.argv[1])
-    parent = int(sys.argv[2])
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    with contextlib.suppress(EOFError, ConnectionError):
-        os.set_inheritable(descriptor, False)
-        _serve(Connection(descriptor))
+    _main(descriptor=int(sys.argv[1]), trainer_pid=int(sys.argv[2]))

@@ -1,7 +1,7 @@
 """What the collector and the loop ask of a rollout, and what a rollout asks of a scorer."""
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -9,14 +9,24 @@ from jaxrl.distributed.hosts import HostGroup
 from jaxrl.models.network import Params
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import SamplingParams
-from jaxrl.types import Draw, Group, Sample, Score, TokenCounts
+from jaxrl.types import Draw, Group, Score, Submission, TokenCounts
 
 
 class Scorer(Protocol):
     """Gives finished samples their rewards, in the background, while decoding goes on."""
 
-    def submit(self, samples: Sequence[Sample]) -> list[Future[dict[int, Score]]]:
+    @property
+    def needs_groups(self) -> bool:
+        """Whether a reward compares the samples of a group, so that `submit` takes whole groups."""
+
+    def submit(self, submissions: Sequence[Submission]) -> list[Future[dict[int, Score]]]:
         """Start to score. Each future holds some of the scores, by sample index."""
+
+    def keeps_token(self, token: str) -> bool:
+        """Whether this special token belongs in a submission's `tagged_text`."""
+
+    def check_columns(self, setting: str, columns: Collection[str]) -> None:
+        """Refuse the data of a setting if it lacks a column that a reward takes."""
 
     def set_progress(self, steps_done: int, last_step: int) -> None:
         """Note how far the run is, for the reward functions that ask."""

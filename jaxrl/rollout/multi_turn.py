@@ -11,7 +11,8 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxrl.agents.history import ChatFormat, TokenHistory
+from jaxrl.agents.chat_format import ChatFormat
+from jaxrl.agents.history import TokenHistory
 from jaxrl.agents.runner import AgentRunner, EpisodeThread
 from jaxrl.config.schema import RolloutConfig
 from jaxrl.distributed.hosts import HostGroup
@@ -47,6 +48,7 @@ class MultiTurnRollout(SampledRollout):
         settings: RolloutConfig,
     ) -> None:
         super().__init__(sampler=sampler, sampling=sampling, group_size=group_size, hosts=hosts)
+        chat.check_tool_format()
         self._chat = chat
         self._agent = agent
         self._most_groups = settings.groups_at_once(group_size)

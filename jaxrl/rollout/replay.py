@@ -98,13 +98,12 @@ class EpisodeReplay:
             self._hit_limit |= isinstance(error, LimitReached)
             self._refused += 1
             if self._refused > _MOST_REFUSALS:
-                return Score(reward=None, failure=f"the agent keeps asking in vain: {error}")
+                return self._thread.score_failure(error, f"the agent keeps asking in vain: {error}")
             self._respond(request, error.with_traceback(None))
         return None
 
     def _respond(self, request: ChatRequest, response: ChatResponse | Exception) -> None:
-        self._thread.start_clock()
-        request.answer(response)
+        self._thread.respond(request, response)
         if request.response.cancelled() and isinstance(response, ChatResponse):
             self._unread.append((request, response))
 

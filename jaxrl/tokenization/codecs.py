@@ -28,6 +28,10 @@ class Codec(Protocol):
     start: list[int]
     """What goes before a plain-text prompt: the BOS token, on a model that has one."""
     eos: int | None
+    added: dict[int, str]
+    """The tokens that are found in a text before the rest is encoded."""
+    special: frozenset[int]
+    """Those of them that control the model, and that other trainers leave out of a text."""
 
     def encode(self, texts: list[str]) -> list[list[int]]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -46,6 +50,10 @@ class JsonCodec:
         tokenizer.no_padding()
         self.extra = _add_missing(tokenizer, settings.get("added_tokens_decoder", {}), path)
         self.size = max(tokenizer.get_vocab().values()) + 1
+        added = tokenizer.get_added_tokens_decoder()
+        self.added = {index: token.content for index, token in added.items()}
+        flagged = {index for index, token in added.items() if token.special}
+        self.special = _special_ids(self.added, flagged, settings, special)
         self.plain_size = tokenizer.get_vocab_size(with_added_tokens=False)
         self.eos = tokenizer.token_to_id(special.get("eos_token", ""))
         # The special tokens that the tokenizer itself puts before a text.
@@ -102,19 +110,21 @@ class SentencePieceCodec:
 
         pieces = range(model.vocab_size())
         marked = (i for i in pieces if model.is_control(i) or model.is_unknown(i))
-        self._special_text = {i: model.id_to_piece(i) for i in marked}
+        self.added = {i: model.id_to_piece(i) for i in marked}
+        flagged = set(self.added)
         for index, token in settings.get("added_tokens_decoder", {}).items():
-            self._special_text[int(index)] = token["content"]
-        self._special_ids = {text: i for i, text in self._special_text.items()}
-        self._splitter = _any_of(self._special_ids)
-        self.size = max([len(pieces) - 1, *self._special_text]) + 1
+            self.added[int(index)] = token["content"]
+        self.special = _special_ids(self.added, flagged, settings, special)
+        self._added_ids = {text: i for i, text in self.added.items()}
+        self._splitter = any_of(self._added_ids)
+        self.size = max([len(pieces) - 1, *self.added]) + 1
         self.plain_size = len(pieces)
         self.extra: list[str] = []
 
         def token_id(name: str, default: int) -> int | None:
             text = special.get(name)
             if text:
-                default = self._special_ids.get(text, model.piece_to_id(text))
+                default = self._added_ids.get(text, model.piece_to_id(text))
             return None if default < 0 or default == model.unk_id() else default
 
         self.eos = token_id("eos_token", model.eos_id())
@@ -129,20 +139,38 @@ class SentencePieceCodec:
         first, *rest = self._splitter.split(text)
         ids = self._at_start.encode(first)
         for token, following in zip(rest[::2], rest[1::2], strict=True):
-            ids += [self._special_ids[token], *self._after_special.encode(following)]
+            ids += [self._added_ids[token], *self._after_special.encode(following)]
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         parts: list[str] = []
-        for is_special, run in itertools.groupby(ids, key=self._special_text.__contains__):
+        for is_special, run in itertools.groupby(ids, key=self.added.__contains__):
             if is_special:
-                parts += [self._special_text[i] for i in run]
+                parts += [self.added[i] for i in run]
             else:
                 model = self._after_special if parts else self._at_start
                 parts.append(model.decode(list(run)))
         return "".join(parts)
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+def _special_ids(
+    added: Mapping[int, str],
+    flagged: set[int],
+    settings: Mapping[str, Any],
+    named: Mapping[str, str],
+) -> frozenset[int]:
+    """The added tokens that the tokenizer's file flags as special, or that its settings do."""
+    listed = [
+        *(settings.get("additional_special_tokens") or ()),
+        *(settings.get("extra_special_tokens") or ()),
+        *(entry for entry in settings["added_tokens_decoder"].values() if entry.get("special")),
+    ]
+    texts = {entry["content"] if isinstance(entry, dict) else entry for entry in listed}
+    texts |= set(named.values())
+    return frozenset(flagged | {index for index, text in added.items() if text in texts})
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern with one group, which matches the longest of these texts. It may match nothing."""
+    longest_first = sorted(filter(None, texts), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

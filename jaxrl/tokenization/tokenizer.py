@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,14 @@ class Tokenizer:
         else:
             raise InputError(f"{folder} has neither tokenizer.json nor tokenizer.model.")
         self.size = self._codec.size
-        self._without_embedding: list[str] = []
+        self.added_tokens = self._codec.added
+        """The text of each token that is found in a text before the rest is encoded, by id."""
+        self.special_tokens = {index: self.added_tokens[index] for index in self._codec.special}
+        """Those of them that control the model."""
+        self.without_embedding: list[str] = []
 
         source, tool_source = _template_sources(folder, settings)
+        self.template_source = (source or "") + (tool_source or "")
         self._template = ChatTemplate(source, special, today) if source else None
         self._tool_template = ChatTemplate(tool_source, special, today) if tool_source else None
 
@@ -70,7 +75,7 @@ class Tokenizer:
             raise InputError(
                 f"The tokenizer has {self.size} ids, but config.json has vocab_size={vocab_size}."
             )
-        self._without_embedding = [self.decode([i]) for i in range(vocab_size, self.size)]
+        self.without_embedding = [self.decode([i]) for i in range(vocab_size, self.size)]
         self.size = min(self.size, vocab_size)
 
     @property
@@ -98,7 +103,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError("the prompt holds half of a UTF-16 surrogate pair") from error
-        for token in self._without_embedding:
+        for token in self.without_embedding:
             if token and token in text:
                 raise InputError(f"the prompt holds {token}, for which the model has no embedding")
         return text
@@ -140,9 +145,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._codec.decode(ids)
 
-    def completion(self, tokens: list[int]) -> str:
-        """The text of sampled tokens, without its stop token."""
-        return self.decode(tokens[:-1] if tokens[-1] in self.stop_ids else tokens)
+    def completion(self, tokens: list[int], skipped: Collection[int] = ()) -> str:
+        """The text of sampled tokens, without its stop token and without the `skipped` ids."""
+        said = tokens[:-1] if tokens[-1] in self.stop_ids else tokens
+        return self.decode([token for token in said if token not in skipped] if skipped else said)
 
 
 def _template_sources(folder: Path, settings: dict[str, Any]) -> tuple[str | None, str | None]:

@@ -1,4 +1,4 @@
-"""Find tool calls in a reply, as Qwen and Hermes models or as Llama 3 write them."""
+"""Find tool calls in a reply, as Qwen and Hermes models, Llama 3 or Mistral write them."""
 
 import json
 import re
@@ -8,8 +8,9 @@ _OPENING = re.compile(r"<tool_call>\s*|<function=([\w.-]+)>\s*")
 _CLOSING = re.compile(r"\s*(?:</tool_call>|</function>|\Z)")
 _BARE_START = re.compile(r"\s*(?:<\|python_tag\|>\s*)?")
 _BARE_GAP = re.compile(r"[\s;]*")
+_MISTRAL_OPENING = re.compile(r"\[TOOL_CALLS\]\s*(?:([\w.-]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?\s*)?")
 _ATTEMPT = re.compile(
-    r'<tool_call>|<function=|<\|python_tag\|>|\A\s*\{\s*"name".*"parameters"', re.S
+    r'<tool_call>|<function=|<\|python_tag\|>|\[TOOL_CALLS\]|\A\s*\{\s*"name".*"parameters"', re.S
 )
 
 
@@ -23,7 +24,7 @@ class ToolCall(NamedTuple):
 def split_tool_calls(reply: str) -> tuple[str, list[ToolCall]]:
     """The text around a reply's tool calls, and the calls. A malformed call stays in the text."""
     thought, said = _split_thinking(reply)
-    text, calls = _bare_calls(said) or _tagged_calls(said)
+    text, calls = _bare_calls(said) or _mistral_calls(said) or _tagged_calls(said)
     return ((thought + text).rstrip(), calls) if calls else (reply, [])
 
 
@@ -59,6 +60,27 @@ def _tagged_calls(said: str) -> tuple[str, list[ToolCall]]:
             calls.append(call)
             done = closing.end()
     return text + said[done:], calls
+
+
+def _mistral_calls(said: str) -> tuple[str, list[ToolCall]] | None:
+    """The text outside the calls that follow `[TOOL_CALLS]`, and those calls; None if it has none.
+
+    Older models write one list of calls. Newer ones write the tag, a name and the arguments.
+    """
+    text = ""
+    calls: list[ToolCall] = []
+    done = 0
+    for opening in _MISTRAL_OPENING.finditer(said):
+        if opening.start() < done:  # inside the arguments of the call before
+            continue
+        value, end = _json_at(said, opening.end())
+        entries = [{"name": opening[1], "arguments": value}] if opening[1] else value
+        found = [_as_call(entry) for entry in (entries if isinstance(entries, list) else [entries])]
+        if found and all(found):
+            text += said[done : opening.start()]
+            calls += filter(None, found)
+            done = end
+    return (text + said[done:], calls) if calls else None
 
 
 def _bare_calls(said: str) -> tuple[str, list[ToolCall]] | None:

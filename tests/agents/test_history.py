@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import sentencepiece
 
-from jaxrl.agents.history import ChatFormat, TokenHistory
+from jaxrl.agents.chat_format import ChatFormat
+from jaxrl.agents.history import TokenHistory
 from jaxrl.agents.requests import make_request
 from jaxrl.errors import InputError, LimitReached
 from jaxrl.tokenization.tokenizer import Tokenizer

@@ -8,7 +8,8 @@ from typing import Literal
 import pytest
 
 import jaxrl
-from jaxrl.agents.history import ChatFormat, TokenHistory
+from jaxrl.agents.chat_format import ChatFormat
+from jaxrl.agents.history import TokenHistory
 from jaxrl.agents.threads import Threads
 from jaxrl.types import Turn
 from tests.tokenization.chats import HERMES, byte_tokenizer, user

@@ -44,3 +44,33 @@ def verl_answer(data_source, solution_str, ground_truth, extra_info):
 
 def verl_with_settings(data_source, solution_str, ground_truth, extra_info, threshold):
     return 0
+
+
+def matches_solution(completions, solution, **kwargs):
+    """None for a row without a solution."""
+    said = [completion[0]["content"].split() for completion in completions]
+    return [
+        float(gold in words) if gold else None for words, gold in zip(said, solution, strict=True)
+    ]
+
+
+def shorter_is_better(completions, **kwargs):
+    sizes = [len(completion[0]["content"]) for completion in completions]
+    spread = max(sizes) - min(sizes)
+    return [(max(sizes) - size) / spread if spread else 0.0 for size in sizes]
+
+
+def get_repeat_penalty(size, worst=-1.0):
+    def penalty(completions, **kwargs):
+        said = [completion[0]["content"].split()[::size] for completion in completions]
+        return [worst * (1 - len(set(words)) / len(words)) for words in said]
+
+    return penalty
+
+
+class ScaledLength:
+    def __init__(self, scale=1.0):
+        self.scale = scale
+
+    def __call__(self, completions, **kwargs):
+        return [self.scale * len(completion[0]["content"]) for completion in completions]

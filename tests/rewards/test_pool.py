@@ -8,6 +8,7 @@ import pytest
 
 from jaxrl import InputError, Sample
 from jaxrl.rewards.functions import metric_names
+from jaxrl.types import Submission
 from tests.helpers import reward
 from tests.rewards.scoring import pool, score
 
@@ -85,11 +86,12 @@ def test_async_samples_are_awaited_together_on_one_lasting_loop():
 def test_samples_that_arrive_one_by_one_are_still_awaited_together():
     with pool(reward("obeys_later"), timeout_seconds=5) as rewards:
         score(rewards, ["1"])
-        (busy,) = rewards.submit([Sample(completion="time.sleep(0.5)")])
+        (busy,) = rewards.submit([Submission.of(Sample(completion="time.sleep(0.5)"))])
         while not (busy.running() or busy.done()):
             time.sleep(0.001)
-        futures = [rewards.submit([Sample(completion="meet 3")])[0] for _ in range(3)]
-        assert [future.result()[0].reward for future in futures] == [1, 1, 1]
+        samples = [Sample(completion="meet 3", sample_index=i) for i in (1, 2, 3)]
+        futures = [rewards.submit([Submission.of(sample)])[0] for sample in samples]
+        assert [future.result()[i].reward for i, future in enumerate(futures, 1)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,20 @@
 """One agent against a made-up policy: its limits, its failures, and its replay."""
 
 import asyncio
+import contextlib
+import json
 import sys
 import threading
 import time
+import urllib.request
 from dataclasses import replace
 
 import pytest
 
 import jaxrl
 from jaxrl.agents import threads
-from jaxrl.agents.history import ChatFormat, TokenHistory
+from jaxrl.agents.chat_format import ChatFormat
+from jaxrl.agents.history import TokenHistory
 from jaxrl.agents.requests import Ended
 from jaxrl.agents.runner import AgentRunner, EpisodeThread
 from jaxrl.config.schema import RolloutConfig
@@ -25,7 +29,7 @@ def play(tmp_path):
     tokenizer = byte_tokenizer(tmp_path, CHATML)
     agents = []
 
-    def play(function, record=(), sampling=lambda: None, **changes):
+    def play(function, record=(), sampling=lambda: None, reason="stop", **changes):
         settings = RolloutConfig(agent=f"{AGENTS}:talk", max_context_tokens=200, **changes)
         agent = AgentRunner(settings.agent, settings)
         agent.function = function
@@ -48,7 +52,7 @@ def play(tmp_path):
                 sampled += 1
                 text = str(event.kept_turns)
                 (tokens,) = tokenizer.encode([f"{text}</s>"])
-                turn = replace(event.opened, tokens=tokens, stop_reason="stop", completion=text)
+                turn = replace(event.opened, tokens=tokens, stop_reason=reason, completion=text)
                 record = [*record[: event.kept_turns], turn]
 
     yield play
@@ -140,9 +144,10 @@ def test_an_agent_that_hangs_is_unscored_and_leaves_no_thread(play, hang, monkey
     before = set(threading.enumerate())
     event, *_ = play(after_a_turn(hang), agent_timeout_seconds=0.2)
     assert event.score.failure == "no reward in rollout.agent_timeout_seconds=0.2"
-    for thread in set(threading.enumerate()) - before:
-        thread.join(60)
-        assert not thread.is_alive()
+    deadline = time.monotonic() + 60
+    while set(threading.enumerate()) - before:  # A thread that is just starting cannot be joined.
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def test_waiting_for_the_policy_costs_an_agent_no_time(play, monkeypatch):
@@ -211,3 +216,66 @@ def test_a_replay_keeps_the_replies_for_as_long_as_the_agent_asks_the_same(
 ):
     _, record, _ = play(asking(*"abc"))
     assert play(asking(*texts), record, **limits)[1:] == (play(asking(*texts))[1], sampled)
+
+
+def test_run_tools_takes_no_reply_that_was_cut_off_for_an_answer(play):
+    async def agent(episode):
+        assert episode.finish_reason is None
+        answer = await jaxrl.run_tools(episode, [user("a")], [])
+        return {("0", "stop"): 1, (None, "length"): 2}[answer, episode.finish_reason]
+
+    assert play(agent)[0].score.reward == 1
+    assert play(agent, reason="length", max_new_tokens=2)[0].score.reward == 2
+
+
+async def wraps_the_limit(episode):
+    try:
+        await asking("a", "b")(episode)
+    except jaxrl.LimitReached as error:
+        raise RuntimeError("too long") from error
+
+
+async def asks_in_a_task_group(episode):
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(asking("a", "b")(episode))
+
+
+async def never_gives_up(episode):
+    while True:
+        with contextlib.suppress(jaxrl.LimitReached):
+            await episode.chat([user("a")])
+
+
+async def fails_after_the_limit(episode):
+    with contextlib.suppress(jaxrl.LimitReached):
+        await asking("a", "b")(episode)
+    return 1 / 0
+
+
+async def asks_over_http(episode):
+    body = json.dumps({"messages": [user("a")]}).encode()
+    headers = {"Authorization": f"Bearer {episode.api_key}"}
+    client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while True:
+        client.open(urllib.request.Request(f"{episode.base_url}/chat/completions", body, headers))
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings", "reward"),
+    [
+        (asking("a", "b"), {}, -0.5),
+        (asking("a", "b" * 300), {"max_turns": 9}, -0.5),
+        (wraps_the_limit, {}, -0.5),
+        (asks_in_a_task_group, {}, -0.5),
+        (never_gives_up, {}, -0.5),
+        (asks_over_http, {"endpoint": True}, -0.5),
+        (asking("a"), {}, 1),
+        (asking("a" * 300), {}, None),
+        (fails_after_the_limit, {}, None),
+        (asking("a", "b"), {"limit_reward": None}, None),
+    ],
+)
+def test_an_episode_that_a_limit_ends_gets_the_limit_reward(play, agent, settings, reward):
+    event, _, _ = play(agent, **{"max_turns": 1, "limit_reward": -0.5} | settings)
+    assert event.score.reward == reward
+    assert reward is not None or "raised" in event.score.failure

@@ -224,6 +224,10 @@ CASES = {
     "rollout.agent": Case(fake_run, agent("once")["rollout__agent"], AGENT),
     "rollout.max_turns": Case(outcome, 1, AGENT),
     "rollout.max_context_tokens": Case(outcome, 8, AGENT),
+    "rollout.limit_reward": Case(outcome, -1, AGENT | {"rollout__max_turns": 1}),
+    "reward.arguments": Case(
+        fake_run, {"scaled": {"scale": 2}}, {"reward__functions": reward("scaled")}
+    ),
     "reward.functions": Case(fake_run, reward("odd"), RUN),
     "reward.weights": Case(fake_run, [2], RUN),
     "reward.answer_pattern": Case(

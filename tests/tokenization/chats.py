@@ -57,7 +57,7 @@ def assistant(text):
     return {"role": "assistant", "content": text}
 
 
-def byte_tokenizer(folder, template, merges=(), stops=(), **settings):
+def byte_tokenizer(folder, template, merges=(), stops=(), special=(), added=(), **settings):
     """A token for each byte and merge, then <s>, </s> and <end>. The EOS, </s>, also pads."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     pieces = [*sorted(byte_level.alphabet()), *map("".join, merges)]
@@ -65,7 +65,8 @@ def byte_tokenizer(folder, template, merges=(), stops=(), **settings):
     codec = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, list(merges)))
     codec.pre_tokenizer = byte_level(add_prefix_space=False, use_regex=False)
     codec.decoder = tokenizers.decoders.ByteLevel()
-    codec.add_special_tokens(["<s>", "</s>", "<end>"])
+    codec.add_special_tokens(["<s>", "</s>", "<end>", *special])
+    codec.add_tokens(list(added))
     folder.mkdir(exist_ok=True)
     codec.save(str(folder / "tokenizer.json"))
     settings = {"eos_token": "</s>", "pad_token": "</s>", "chat_template": template} | settings

@@ -32,6 +32,9 @@ def tagged(body):
         ('<|python_tag|>{"type": "function", "name": "add", "parameters": {"a": 1}}', "", [CALL]),
         (f"{ADD}; {ADD}\n", "", [CALL, CALL]),
         ('<function=add>{"a": 1}</function>', "", [CALL]),
+        (f"[TOOL_CALLS] [{ADD}, {ADD}]", "", [CALL, CALL]),
+        ('Well.[TOOL_CALLS]add[ARGS]{"a": 1}[TOOL_CALLS]add{"a": 1}', "Well.", [CALL, CALL]),
+        ('[TOOL_CALLS]add[CALL_ID]abc123def[ARGS]{"a": 1}', "", [CALL]),
     ],
 )
 def test_calls_are_taken_out_of_the_text(reply, text, calls):
@@ -48,6 +51,8 @@ def test_calls_are_taken_out_of_the_text(reply, text, calls):
         tagged('{"name": "add", "arguments": {"a": 1e999}}'),
         tagged('{"name": "add", "arguments": {"a": "\\ud800"}}'),
         tagged(f"{ADD} and more"),
+        f"[TOOL_CALLS][{ADD}, 5]",
+        '[TOOL_CALLS]add[ARGS]{"a":',
         tagged("[" * 100_000),
         '{"name": "add", "parameters": {"a": ',
         "<|python_tag|>add(a=1)",
