@@ -18,8 +18,11 @@ from pydantic import (
 )
 
 from jaxrl.agents.requests import ChatResponse, SamplingOverrides, make_request
-from jaxrl.agents.validation import first_wrong_field
+from jaxrl.agents.validation import Items, check_shape, first_wrong_field
 from jaxrl.errors import InputError
+
+_MAX_STOP_STRINGS = 256
+"""`jaxrl serve` looks for each after every step, while all its clients wait."""
 
 Json = dict[str, Any]
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -35,7 +38,7 @@ class _Options(BaseModel):
 class _Sampling(BaseModel):
     """The sampling fields of a request."""
 
-    stop: list[StrictStr] = []
+    stop: Items[StrictStr] = Field([], max_length=_MAX_STOP_STRINGS)
     max_completion_tokens: StrictInt | None = Field(None, ge=1, le=2**31)
     max_tokens: StrictInt | None = Field(None, ge=1, le=2**31)
     temperature: StrictFloat | None = Field(None, ge=0, le=2)
@@ -62,7 +65,7 @@ _MISTAKES = {
     "": "The request must be a JSON object.",
     "n": "n must be 1; ask again for another reply.",
     "functions": "functions is not supported; use tools.",
-    "stop": "stop must be a string or a list of strings, none of them empty.",
+    "stop": f"stop must be a string or a list of up to {_MAX_STOP_STRINGS}, none of them empty.",
     "max_completion_tokens": f"max_completion_tokens must be a whole number from 1 to {2**31}.",
     "max_tokens": f"max_tokens must be a whole number from 1 to {2**31}.",
     "temperature": "temperature must be a number from 0 to 2.",
@@ -77,9 +80,10 @@ class Completion:
     """
 
     def __init__(self, raw_body: bytes, model: str) -> None:
+        check_shape(raw_body)
         try:
-            body = json.loads(raw_body)
-        except (ValueError, RecursionError) as error:
+            body = json.loads(raw_body.decode("utf-8-sig"))
+        except ValueError as error:
             raise InputError(f"The request is not JSON: {error}") from error
         _validated(_Options, body)
         tools = None if body.get("tool_choice") == "none" else body.get("tools")

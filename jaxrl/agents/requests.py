@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxrl.errors import InputError
+from jaxrl.tokenization.limits import TOO_DEEP
+from jaxrl.tokenization.messages import normalize
 from jaxrl.types import Messages
 
 
@@ -62,16 +64,21 @@ Submit = Callable[[ChatRequest], object]
 
 def make_request(messages: Any, tools: Any) -> ChatRequest:
     """A checked request. It holds copies, so the caller may go on changing its lists."""
-    from jaxrl.agents.validation import check_chat
+    from jaxrl.agents.validation import check_chat, check_shape
 
     try:
-        messages, tools = json.loads(json.dumps([messages, tools], default=_dump_model))
-    except (TypeError, ValueError, RecursionError) as error:
+        data = json.dumps({"messages": messages, "tools": tools}, default=_dump_model).encode()
+    except RecursionError as error:
+        raise InputError(f"The request {TOO_DEEP}.") from error
+    except (TypeError, ValueError) as error:
         raise InputError(f"messages and tools must be JSON data: {error}") from error
-    check_chat(messages, tools)
-    return ChatRequest(
-        messages=[_normalize_message(message) for message in messages], tools=tools or None
-    )
+    check_shape(data)
+    copies = json.loads(data)
+    check_chat(copies["messages"], copies["tools"])
+    for message in copies["messages"]:
+        if message["role"] == "developer":  # OpenAI's clients send this in the place of `system`.
+            message["role"] = "system"
+    return ChatRequest(messages=normalize(copies["messages"]), tools=copies["tools"] or None)
 
 
 def _dump_model(value: Any) -> Any:
@@ -79,31 +86,3 @@ def _dump_model(value: Any) -> Any:
     if hasattr(value, "model_dump"):
         return value.model_dump()
     raise TypeError(f"{type(value).__name__} is none")
-
-
-def _normalize_message(given: dict[str, Any]) -> dict[str, Any]:
-    """A message in one of OpenAI's forms, in the form that chat templates expect."""
-    # Templates test whether a key is there, and OpenAI's clients send empty ones.
-    message = {key: value for key, value in given.items() if value is not None and value != []}
-    if message["role"] == "developer":
-        message["role"] = "system"
-    content = message.setdefault("content", "")
-    if isinstance(content, list):
-        message["content"] = "".join(part["text"] for part in content)
-    if "tool_calls" in message:
-        message["tool_calls"] = [_normalize_call(call) for call in message["tool_calls"]]
-    return message
-
-
-def _normalize_call(given: dict[str, Any]) -> dict[str, Any]:
-    """A tool call with parsed arguments, and with fixed keys in a fixed order.
-
-    Some templates write a call as JSON, where a client's order and extra keys would show.
-    """
-    function = given.get("function", given)
-    arguments = function.get("arguments", {})
-    if isinstance(arguments, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
-    call = {key: given[key] for key in ("id", "type") if key in given}
-    return call | {"function": {"name": function["name"], "arguments": arguments}}

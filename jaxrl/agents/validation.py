@@ -5,11 +5,18 @@ write out any key, in its order. Import this module only when a request comes: p
 import, and reward processes do not need it.
 """
 
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, StrictStr, ValidationError, model_validator
 
 from jaxrl.errors import InputError
+from jaxrl.tokenization.limits import MAX_DEPTH, MAX_MESSAGES, TOO_DEEP, json_shape
+
+MAX_VALUES = 100_000
+
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+"""A list whose check ends at the first mistake. Noting each would let a long one take seconds."""
 
 
 class _NamedFunction(BaseModel):
@@ -29,22 +36,31 @@ class _TextPart(BaseModel):
 
 class _Message(BaseModel):
     role: StrictStr
-    content: StrictStr | list[_TextPart] | None = None
-    tool_calls: list[_NamedFunction] | None = None
+    content: StrictStr | Items[_TextPart] | None = None
+    tool_calls: Items[_NamedFunction] | None = None
 
 
 class _Chat(BaseModel):
-    messages: list[Any] = Field(min_length=1)
-    tools: list[_NamedFunction] | None
+    messages: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[_NamedFunction] | None
 
 
 _MISTAKES = {
-    "messages": "messages must be a list with at least one message.",
+    "messages": f"messages must be a list with at least one message, and at most {MAX_MESSAGES:,}.",
     "tools": "tools must be a list of functions, each with a name.",
     "content": "{where}.content must be text, or a list of text parts.",
     "tool_calls": "{where}.tool_calls must be a list of calls, each with a name.",
     "role": "{where} must be an object with a role.",
 }
+
+
+def check_shape(data: bytes) -> None:
+    """Refuse a request's JSON, unparsed, if it is nested too deeply or has too many values."""
+    shape = json_shape(data)
+    if shape.depth > MAX_DEPTH:
+        raise InputError(f"The request {TOO_DEEP}.")
+    if shape.values > MAX_VALUES:
+        raise InputError(f"The request has more than {MAX_VALUES:,} JSON values.")
 
 
 def check_chat(messages: Any, tools: Any) -> None:

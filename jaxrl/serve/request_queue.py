@@ -9,6 +9,7 @@ from jaxrl.agents.history import ChatFormat, TokenHistory
 from jaxrl.agents.requests import ChatRequest, Ended
 from jaxrl.errors import InputError, LimitReached
 from jaxrl.sampler.sequence import Output, Request, SamplingParams
+from jaxrl.tokenization.limits import is_oversized
 from jaxrl.types import Turn
 
 _IDLE_SECONDS = 0.25
@@ -37,8 +38,13 @@ class RequestQueue:
         self._counter = itertools.count()
 
     def put(self, request: ChatRequest) -> None:
-        """Any thread may call this."""
-        self._waiting.put(request)
+        """Any thread may call this. A huge request is refused here, and not by the sampler's."""
+        limit = self._chat.context_tokens
+        if is_oversized(request.messages, limit):
+            message = f"The messages are far too large for rollout.max_context_tokens={limit}."
+            request.answer(LimitReached(message))
+        else:
+            self._waiting.put(request)
 
     def changes(self) -> tuple[list[int], list[Request]]:
         """The jobs that are answered or abandoned, and the new ones. If idle, it waits a moment."""
@@ -53,6 +59,7 @@ class RequestQueue:
                     admitted.append(self._admit(request))
                 except (InputError, LimitReached) as error:
                     request.answer(error)
+                    break  # Otherwise a stream of refused requests would hold up the other clients.
         return ended, admitted
 
     def take(self, output: Output) -> None:

@@ -11,7 +11,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxrl.errors import InputError
+from jaxrl.tokenization.dialect import Dialect
 from jaxrl.types import Messages
+
+_AS_FINISHED = {"add_generation_prompt": False}
 
 
 class ChatTemplate:
@@ -32,14 +35,20 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"The chat template, line {error.lineno}: {error}") from error
+        self._dialect = Dialect(lambda messages: self._render(messages, _AS_FINISHED))
 
     def render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
         """The conversation as text, ending where the assistant's reply begins."""
+        return self._render(list(map(self._dialect.translate, messages)), arguments)
+
+    def _render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
         try:
             return self._template.render({**defaults, **arguments, "messages": messages})
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"the chat template rejects the prompt: {error}") from error
+        except Exception as error:  # the template is the model's own code, and may raise anything
+            raise InputError(f"the chat template fails on the prompt: {error!r}") from error
 
 
 class _Generation(Extension):

@@ -3,51 +3,117 @@
 Each turn is rendered on its own, since a template may rewrite a message once others follow it.
 """
 
+import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxrl.errors import InputError
+from jaxrl.tokenization.limits import Overlong
 from jaxrl.tokenization.tokenizer import Tokenizer
 from jaxrl.types import Messages, Turn
 
 _MARK = "JaxrlReplyMark"
 """Rendered in place of a reply, to find where the template puts one."""
+_CUT = "JaxrlCutMark"
+"""Rendered within a reply, where its given part ends."""
 _THOUGHT_END = "</think>"
+_CHEAP_CHARACTERS = 2**17
+"""A text of up to this length costs little to encode, whether or not it fits."""
 
 
 def chat_turns(
-    tokenizer: Tokenizer, messages: Messages, arguments: Mapping[str, Any]
+    tokenizer: Tokenizer,
+    messages: Messages,
+    arguments: Mapping[str, Any],
+    trained: Mapping[int, int] | None = None,
+    max_tokens: int | None = None,
 ) -> tuple[Turn, ...]:
-    """A turn for each of the assistant's messages. The first message must not be one of them."""
+    """A turn for each trained message. The first message must not be one of them.
+
+    `trained` maps a message's position to the number of its characters that are given, and so are
+    read and not trained. By default it has all of the assistant's messages, whole. A turn that is
+    far over `max_tokens` raises `Overlong`.
+    """
+    if trained is None:
+        trained = {at: 0 for at, message in enumerate(messages) if message["role"] == "assistant"}
     turns = []
-    for index, message in enumerate(messages):
-        if message["role"] == "assistant":
-            context, reply = _texts(tokenizer, messages[:index], message, arguments)
-            turns.append(_turn(tokenizer, context, reply, original=message))
-    return tuple(turns)
+    for index, context, reply in turn_texts(tokenizer, messages, arguments, trained):
+        check_length(tokenizer, context + reply, max_tokens)
+        content = messages[index].get("content") or ""
+        original = messages[index] | {"content": content[trained[index] :]}
+        turns.append(_turn(tokenizer, context, reply, original))
+    return tuple(reversed(turns))
 
 
-def plain_turn(tokenizer: Tokenizer, prompt: str, reply: str) -> Turn:
+def turn_texts(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    arguments: Mapping[str, Any],
+    trained: Mapping[int, int],
+) -> Iterator[tuple[int, str, str]]:
+    """Each trained message's position, what it reads and what it writes.
+
+    The last comes first, as it shows soonest whether the conversation is too long.
+    """
+    for index, given in sorted(trained.items(), reverse=True):
+        earlier = messages[:index]
+        message = messages[index]
+        if given:
+            begun = message | {"content": message["content"][:given]}
+            rest = message["content"][given:]
+            yield index, *split_reply(tokenizer, earlier, begun, rest, arguments)
+        else:
+            yield index, *_texts(tokenizer, earlier, message, arguments)
+
+
+def plain_turn(
+    tokenizer: Tokenizer, prompt: str, reply: str, max_tokens: int | None = None
+) -> Turn:
     """The turn of a prompt and its reply, for a model with no chat template."""
+    check_length(tokenizer, prompt + reply, max_tokens)
     return _turn(tokenizer, tokenizer.render(prompt), tokenizer.render(reply), original=reply)
 
 
-def _texts(
-    tokenizer: Tokenizer, earlier: Messages, message: dict[str, Any], arguments: Mapping[str, Any]
+def check_length(tokenizer: Tokenizer, text: str, max_tokens: int | None) -> None:
+    """Raise `Overlong` in the place of encoding a long text that cannot fit."""
+    if max_tokens and len(text) > _CHEAP_CHARACTERS and tokenizer.is_far_over(text, max_tokens):
+        raise Overlong
+
+
+def split_reply(
+    tokenizer: Tokenizer,
+    earlier: Messages,
+    begun: dict[str, Any],
+    rest: str,
+    arguments: Mapping[str, Any],
 ) -> tuple[str, str]:
-    """What the model reads before `message`, and the message as the template writes it."""
+    """The text up to the end of the message `begun`, and from there, if `rest` completes it."""
+    message = begun | {"content": begun["content"] + _CUT + rest}
+    before, found, after = _finished(tokenizer, earlier, message, arguments).rpartition(_CUT)
+    if not found:
+        raise InputError("the chat template does not write the assistant's unfinished message")
+    return before, after
 
-    def ending_with(last: dict[str, Any]) -> str:
-        return tokenizer.render([*earlier, last], {**arguments, "add_generation_prompt": False})
 
-    context = tokenizer.render(earlier, {**arguments, "add_generation_prompt": True})
+def _ending_with(
+    tokenizer: Tokenizer, earlier: Messages, arguments: Mapping[str, Any], last: dict[str, Any]
+) -> str:
+    return tokenizer.render([*earlier, last], {**arguments, "add_generation_prompt": False})
+
+
+def _finished(
+    tokenizer: Tokenizer, earlier: Messages, message: dict[str, Any], arguments: Mapping[str, Any]
+) -> str:
+    """The text of a conversation that ends with the assistant's `message`, thinking and all."""
+    ending_with = functools.partial(_ending_with, tokenizer, earlier, arguments)
     whole = ending_with(message)
     content = message.get("content") or ""
     if message.get("tool_calls"):
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        if whole == ending_with({**rest, "content": content}):
+        # Some templates refuse a message with neither text nor calls.
+        if whole == ending_with({**rest, "content": content or _MARK}).replace(_MARK, ""):
             raise InputError("the chat template leaves out the assistant's tool calls")
     if _THOUGHT_END in content:
         # DeepSeek-R1's template removes the thinking even from the last message.
@@ -55,7 +121,17 @@ def _texts(
         if not keeps_thinking:
             marked = ending_with({**message, "content": _MARK})
             if _MARK in marked:
-                whole = marked.replace(_MARK, content)
+                return marked.replace(_MARK, content)
+    return whole
+
+
+def _texts(
+    tokenizer: Tokenizer, earlier: Messages, message: dict[str, Any], arguments: Mapping[str, Any]
+) -> tuple[str, str]:
+    """What the model reads before `message`, and the message as the template writes it."""
+    ending_with = functools.partial(_ending_with, tokenizer, earlier, arguments)
+    context = tokenizer.render(earlier, {**arguments, "add_generation_prompt": True})
+    whole = _finished(tokenizer, earlier, message, arguments)
     if whole.startswith(context) and whole != context:
         return context, whole[len(context) :]
 

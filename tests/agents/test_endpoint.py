@@ -114,7 +114,11 @@ def test_only_an_episodes_own_key_opens_it_and_only_until_it_ends(endpoint, addr
     [
         (b"{", "not JSON"),
         (b"\xff", "not JSON"),
-        (b"[" * 100_000, "not JSON"),
+        (b"[" * 100_000, "nested more than 200 levels"),
+        (HELLO | {"extra": json.loads("[" * 200 + "]" * 200)}, "nested more than 200 levels"),
+        (HELLO | {"tools": [{}] * 50_001}, "more than 100,000 JSON values"),
+        ({"messages": [user("a")] * 10_001}, "at most 10,000"),
+        (HELLO | {"stop": ["a"] * 257}, "a list of up to 256"),
         ([], "a JSON object"),
         ({}, "messages must be a list"),
         (HELLO | {"n": 2}, "n must be 1"),
@@ -137,6 +141,11 @@ def test_a_bad_request_is_refused_by_name(address, body, message):
 def test_empty_and_replaced_fields_are_no_mistake(address):
     fields = {"n": 1, "functions": [], "stop": "", "max_completion_tokens": 1, "max_tokens": 0}
     assert send(address, HELLO | fields).getresponse().status == 200
+
+
+def test_brackets_and_commas_within_text_count_towards_no_limit(address):
+    text = '\\"[{,' * 250_000 + "\\"
+    assert send(address, {"messages": [user(text), user("[" * 300)]}).getresponse().status == 200
 
 
 def test_other_errors_have_openais_shape_too(address):
