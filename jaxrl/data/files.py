@@ -31,6 +31,7 @@ _UNREADABLE = {
 _FREE_JSON = re.compile(r"\[|\{\s*[\r\n]")
 """The start of JSON that is not one row to a line: an array, or an indented object."""
 _GZIP_SIGNATURE = b"\x1f\x8b"
+_PUT_BACK = "Put the file back as it was."
 
 
 class RowFile:
@@ -41,6 +42,7 @@ class RowFile:
 
     def __init__(self, path: Location, scratch: IO[bytes], prompt_keys: Collection[str]) -> None:
         self._path = path
+        self._absolute_path = os.path.abspath(str(path))  # An agent may change the directory.
         self._scratch = scratch
         self._format = "jsonl"
         self._in_place = False
@@ -107,18 +109,24 @@ class RowFile:
         return json.parse_as_spelled(data) if self._is_json else marshal.loads(data)
 
     def _read(self, indices: Iterable[int]) -> Iterator[bytes]:
-        with contextlib.ExitStack() as stack:
-            file = self._scratch
-            if self._in_place:
-                file = stack.enter_context(open(str(self._path), "rb"))
-            for index in indices:
-                file.seek(self._offsets[index])
-                data = file.read(self._sizes[index])
-                if zlib.crc32(data) != self._checksums[index]:
-                    raise RunError(
-                        f"{self.where(index)} changed while the run was reading the file."
-                    )
-                yield data
+        try:
+            with contextlib.ExitStack() as stack:
+                file = self._scratch
+                if self._in_place:
+                    file = stack.enter_context(open(self._absolute_path, "rb"))
+                for index in indices:
+                    file.seek(self._offsets[index])
+                    data = file.read(self._sizes[index])
+                    if zlib.crc32(data) != self._checksums[index]:
+                        raise RunError(
+                            f"{self.where(index)} changed while the run was reading the file. "
+                            f"{_PUT_BACK}"
+                        )
+                    yield data
+        except OSError as error:
+            raise RunError(
+                f"Cannot read {self._path} any more: {error.strerror}. {_PUT_BACK}"
+            ) from error
 
 
 @contextlib.contextmanager

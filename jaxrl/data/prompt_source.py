@@ -1,12 +1,13 @@
 """The prompt source: the order in which rows are drawn. Only it knows the epoch limit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import grain
 
+from jaxrl.distributed.hosts import HostGroup
 from jaxrl.distributed.randomness import Purpose, root_key
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, RunError, SharedRunError
 from jaxrl.types import Draw, Prompt
 
 
@@ -76,3 +77,17 @@ class PromptSource:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._iterator.set_state(dict(state))
+
+
+def draw_on_all_hosts(hosts: HostGroup, draw: Callable[[], list[Draw]]) -> list[Draw]:
+    """Read rows during a run. If any host cannot, all raise its error, so that the run is saved."""
+    draws = []
+    cause = None
+    try:
+        draws = draw()
+    except (InputError, RunError) as error:
+        cause = str(error)
+    if not hosts.any(cause is not None):
+        return draws
+    index, cause = next(pair for pair in enumerate(hosts.all_gather(cause)) if pair[1] is not None)
+    raise SharedRunError(f"On process {index}: {cause}" if index else cause)

@@ -1,14 +1,16 @@
 """The collector: it decides what is drawn and what is trained on, the same on every host."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 
 from jaxrl.config.resolve import ResolvedConfig
-from jaxrl.data.prompt_source import PromptSource
+from jaxrl.data.prompt_source import PromptSource, draw_on_all_hosts
+from jaxrl.distributed.hosts import HostGroup
 from jaxrl.rollout.base import Rollout
-from jaxrl.types import CollectorState, Group, Ledger
+from jaxrl.types import CollectorState, Draw, Group, Ledger
 
 GroupFilter = Callable[[Sequence[Group]], list[bool]]
 """Says of each of some finished groups whether to keep it."""
@@ -37,11 +39,16 @@ class Collector:
     """
 
     def __init__(
-        self, source: PromptSource, config: ResolvedConfig, group_filter: GroupFilter | None = None
+        self,
+        source: PromptSource,
+        config: ResolvedConfig,
+        group_filter: GroupFilter | None = None,
+        hosts: HostGroup | None = None,
     ) -> None:
         self.source = source
         self._config = config
         self._group_filter = group_filter
+        self._hosts = hosts or HostGroup()
         self.state = CollectorState(source_state=source.get_state())
 
     def restore(self, state: CollectorState) -> None:
@@ -74,7 +81,7 @@ class Collector:
         chosen = self._choose(ready, running, version)
         while len(chosen) < settings.prompts_per_step:
             room = max(0, in_flight - len(ready) - len(running))
-            draws = self.source.take(min(room, draws_left))
+            draws = self._draw(min(room, draws_left))
             draws_left -= len(draws)
             running += [Group(draw) for draw in draws]
             if not running:
@@ -105,6 +112,11 @@ class Collector:
         epoch, offset = self.source.cursor
         counts = {"epoch": epoch, "offset": offset, **asdict(self.state.ledger)}
         return {f"data/{name}": count for name, count in counts.items()}
+
+    def _draw(self, count: int) -> list[Draw]:
+        if not count:
+            return []
+        return draw_on_all_hosts(self._hosts, functools.partial(self.source.take, count))
 
     def _sift(self, finished: Sequence[Group], collection: Collection) -> list[Group]:
         """Return the groups to keep, and put the others into the collection."""

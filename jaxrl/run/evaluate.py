@@ -1,13 +1,15 @@
 """Evaluate a policy on the held-out sets. Every row of every set counts exactly once."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from jaxrl.algorithms.sequences import train_sequences
+from jaxrl.data.prompt_source import draw_on_all_hosts
 from jaxrl.data.prompts import PromptSet
+from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import SharedRunError
 from jaxrl.metrics.progress import Progress
 from jaxrl.metrics.samples import eval_metrics
@@ -39,13 +41,15 @@ class SamplingEvaluator:
     needs_scores: bool
     """Whether it is an error if no sample at all is scored."""
     progress: Progress
+    hosts: HostGroup = field(default_factory=HostGroup)
 
     def evaluate(self, params: Params, version: int) -> dict[str, float]:
         all_groups = []
         by_name: dict[str, float] = {}
         for name, prompts in self.sets.items():
+            draws = _draws(prompts, range(len(prompts)), self.hosts)
             self.rollout.set_params(params, version)
-            groups = self.rollout.complete(_draws(prompts, range(len(prompts))))
+            groups = self.rollout.complete(draws)
             self.rollout.release()
             all_groups += groups
             if name:
@@ -88,7 +92,8 @@ class LossEvaluator:
         loss = 0.0
         for start in range(0, len(prompts), _ROWS_AT_A_TIME):
             sequences = []
-            for draw in _draws(prompts, range(len(prompts))[start : start + _ROWS_AT_A_TIME]):
+            indices = range(len(prompts))[start : start + _ROWS_AT_A_TIME]
+            for draw in _draws(prompts, indices, self.trainer.model.hosts):
                 trajectory = given_trajectory(draw, version=0)
                 tokens += len(trajectory.tokens)
                 sequences += train_sequences(draw.prompt.tokens, trajectory, {})
@@ -140,8 +145,8 @@ class Evaluation:
         self._progress.evaluation(step, metrics)
 
 
-def _draws(prompts: PromptSet, indices: Iterable[int]) -> list[Draw]:
-    return [
-        Draw(index=index, epoch=0, row_index=prompts.row_index(index), prompt=prompts[index])
-        for index in indices
-    ]
+def _draws(prompts: PromptSet, indices: Iterable[int], hosts: HostGroup) -> list[Draw]:
+    def draw(index: int) -> Draw:
+        return Draw(index=index, epoch=0, row_index=prompts.row_index(index), prompt=prompts[index])
+
+    return draw_on_all_hosts(hosts, lambda: list(map(draw, indices)))
