@@ -2,22 +2,30 @@
 
 from jaxrl.config.schema import PROMPT_FIELD, DataConfig
 from jaxrl.errors import InputError
+from jaxrl.tokenization.messages import meaning
 from jaxrl.types import Messages
 
 
-def frame(prompt: str | Messages, config: DataConfig, has_template: bool) -> str | Messages:
-    """The prompt with `data.prompt_template` and `data.system_prompt` applied."""
+def frame(
+    prompt: str | Messages, config: DataConfig, has_template: bool, own_system: str | None = None
+) -> str | Messages:
+    """The prompt with `data.prompt_template`, and with `own_system` or `data.system_prompt`."""
     if config.prompt_template:
         prompt = _fill(config.prompt_template, prompt)
-    if not config.system_prompt:
+    system = own_system or config.system_prompt
+    if not system:
         return prompt
     if isinstance(prompt, str):
         if not has_template:
-            return f"{config.system_prompt}\n\n{prompt}"
+            return f"{system}\n\n{prompt}"
         prompt = [{"role": "user", "content": prompt}]
-    if any(message["role"] == "system" for message in prompt):
+    if has_system_message(prompt):
         return prompt
-    return [{"role": "system", "content": config.system_prompt}, *prompt]
+    return [{"role": "system", "content": system}, *prompt]
+
+
+def has_system_message(messages: Messages) -> bool:
+    return any(meaning(message["role"]) == "system" for message in messages)
 
 
 def _fill(template: str, prompt: str | Messages) -> str | Messages:

@@ -11,26 +11,36 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.rows import is_only_text
 from jaxrl.errors import InputError
+from jaxrl.tokenization.messages import is_only_text
 from jaxrl.tokenization.tokenizer import Tokenizer
+from jaxrl.tokenization.turns import check_length
 from jaxrl.types import Messages
 
+FAR_OVER = 2**30
+"""The length of a row that is so far over the limit that its tokens were not counted."""
+
 _CHECKED_ROWS = 2048
+_MANY_CHARACTERS_PER_TOKEN = 6
 _MAX_CACHED_WORDS = 500_000
 _MAX_CACHED_WORD_LENGTH = 48
 _MAX_CACHED_OVERHEADS = 256
+
+Render = Callable[[str | Messages, dict[str, Any]], str]
+"""From a prompt and the template's arguments to its text."""
 
 
 class _WordLengths(dict[str, int]):
     """A cache of each word's number of tokens, filled as words are looked up."""
 
-    def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any], max_tokens: int) -> None:
         self._tokenizer = tokenizer
         self._arguments = arguments
+        self._max_tokens = max_tokens
         self._prefix_tokens = len(tokenizer.encode(["a"])[0])
 
     def __missing__(self, word: str) -> int:
+        check_length(self._tokenizer, word, self._max_tokens)
         text = f"a {word}"  # the start of a text is tokenized differently
         self._tokenizer.render(text, self._arguments)  # refuses what the model cannot read
         length = max(1, len(self._tokenizer.encode([text])[0]) - self._prefix_tokens)
@@ -42,16 +52,21 @@ class _WordLengths(dict[str, int]):
 class Estimator:
     """Estimates a prompt's tokens as those of its words plus those of the chat template."""
 
-    def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, render: Render, arguments: dict[str, Any], max_tokens: int
+    ) -> None:
         self._tokenizer = tokenizer
+        self._render = render
         self._arguments = arguments
-        self._word_length = _WordLengths(tokenizer, arguments).__getitem__
+        self._max_tokens = max_tokens
+        self._word_length = _WordLengths(tokenizer, arguments, max_tokens).__getitem__
         self._overheads: dict[object, int] = {}
 
     def estimate(self, prompt: str | Messages, row_arguments: dict[str, Any]) -> int:
         """The prompt's approximate length in tokens.
 
-        It raises what rendering would, unless the template objects to a message's content.
+        It raises what rendering would, unless the template objects to a message's content. A prompt
+        that is far over the limit raises `Overlong`.
         """
         if isinstance(prompt, str):
             roles = None
@@ -61,6 +76,8 @@ class Estimator:
             text = " ".join([message["content"] for message in prompt])
         else:
             return self._exact(prompt, row_arguments)
+        if len(text) > _MANY_CHARACTERS_PER_TOKEN * self._max_tokens:
+            check_length(self._tokenizer, text, self._max_tokens)
         try:
             words = sum(map(self._word_length, text.split(" ")))
             return words + self._overhead(roles, row_arguments)
@@ -80,7 +97,8 @@ class Estimator:
         return overhead
 
     def _exact(self, prompt: str | Messages, row_arguments: dict[str, Any]) -> int:
-        text = self._tokenizer.render(prompt, self._arguments | row_arguments)
+        text = self._render(prompt, self._arguments | row_arguments)
+        check_length(self._tokenizer, text, self._max_tokens)
         return len(self._tokenizer.encode([text])[0])
 
 
@@ -108,7 +126,8 @@ def settle(
     by_length = others[np.argsort(bounds[others], kind="stable")]
     make_exact(by_length[-_CHECKED_ROWS:])
     make_exact(others[:: 1 + len(others) // _CHECKED_ROWS])
-    if (lengths > bounds).any():  # this tokenizer or template does not add up by words
+    at_least = np.where(lengths == FAR_OVER, limit + 1, lengths)
+    if (at_least > bounds).any():  # this tokenizer or template does not add up by words
         make_exact(others)
 
     estimated = np.flatnonzero(is_estimate)

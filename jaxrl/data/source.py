@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxrl.config.rows import GivenRows, is_placeholder
 from jaxrl.data.files import RowFile
-from jaxrl.data.rows import PROMPT_KEYS
+from jaxrl.data.keys import PROMPT_KEYS
 from jaxrl.data.values import plain
 from jaxrl.errors import InputError
 from jaxrl.storage.paths import Location, is_in_bucket, locate, matching_files

@@ -27,6 +27,8 @@ def warn_of_rows(
         if prompts.dropped:
             total = len(prompts) + prompts.dropped
             progress.warn(f"{name}: dropped {prompts.dropped} overlong prompt(s) of {total}")
+        for warning in prompts.unused.warnings():
+            progress.warn(f"{name}: {warning}")
         answers = itertools.islice(prompts.answers(), _CHECKED_ROWS)
         lines = scorer.unreadable_answers(answers) if scorer else []
         if lines:

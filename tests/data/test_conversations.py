@@ -80,7 +80,8 @@ def test_each_layout_gives_the_whole_answer(load, tokenizer, row, data):
     "row",
     [
         chat("1", "2", "3", "45"),
-        {"prompt": chat("1", "2", "3")["messages"], "answer": 45},
+        chat("1", "2", "3") | {"answer": 45},
+        {"query": "3", "response": "45", "history": [["1", "2"]]},
         {"prompt": "1", "completion": chat("1", "2", "3", "45", "6")["messages"][1:]},
     ],
 )
@@ -146,10 +147,15 @@ def test_without_a_template_the_answer_follows_the_prompt(load, tmp_path):
         ({"prompt": "Q", "completion": str([assistant("A")])}, "printed as text"),
         (chat("1", " ", "3", "4"), "message 2 of messages is the assistant's, and is empty"),
         ({"messages": [assistant("1"), user("2"), assistant("3")]}, "opens with the assistant"),
-        *[
-            ({"messages": [user("1"), user("2") | {"role": role}, assistant("3")]}, f"'{role}'")
-            for role in ("Assistant", "gpt")
-        ],
+        ({"messages": [user("1") | {"role": "gpt"}, assistant("3")]}, "opens with the assistant"),
+        ({"messages": [user("1"), assistant("2") | {"weight": 0}]}, "every message .* is marked"),
+        ({"messages": [user("1"), assistant("2") | {"loss_scale": 2}]}, "loss_scale=2, but"),
+        ({"messages": [user("1"), assistant("2") | {"loss": [1, 0]}]}, r"loss=\[1, 0\], but"),
+        ({"prompt": "Q", "completion": "A", "label": False}, "label is false"),
+        (chat("Q", "A") | {"enable_thinking": "often"}, "enable_thinking must be true or false"),
+        (chat("<image>Q", "A") | {"images": ["a.png"]}, "refers to images with <image>"),
+        (chat([{"type": "image"}], "A"), "a part of type 'image'"),
+        ({"messages": [user("Q"), {"role": "tool_call", "content": "add(1)"}]}, "a JSON object"),
         (chat("Q", "a \ud83d"), "surrogate"),
         (chat("Q", "a" * 494), r"conversation has 501 .*max_prompt_tokens, .* model's context\)"),
     ],

@@ -83,7 +83,7 @@ def test_keys_may_be_dotted_paths(load):
         ({"prompt": 5}, "prompt must be text"),
         ({"prompt": " "}, "prompt is empty"),
         ({"prompt": [{"role": "user"}]}, "message 1"),
-        ({"prompt": [user("1"), assistant("2")]}, "prompt ends with the assistant's"),
+        ({"prompt": [assistant("2")], "answer": 1}, "the prompt has only the assistant's"),
         ({"prompt": "1", "answer": 1, "tools": "saw"}, "tools .* must be a list"),
         ({"prompt": "\ud83d", "answer": 1}, ".*surrogate"),
     ],

@@ -10,6 +10,7 @@ from typing import IO, Any
 from jaxrl.data.formats.record import MAX_ROW_BYTES, Record, too_large
 from jaxrl.data.formats.text import NOT_UTF8, read_lines, to_utf8
 from jaxrl.errors import InputError
+from jaxrl.tokenization.limits import TOO_DEEP, is_too_deep
 
 _CHUNK = 2**20
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
@@ -19,6 +20,8 @@ _AS_SPELLED = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=st
 
 def parse(data: bytes, decode: Callable[[str], Any] = _AS_PYTHON.decode) -> dict[str, Any]:
     """A row from its JSON."""
+    if is_too_deep(data):
+        raise InputError(f"the row {TOO_DEEP}")
     try:
         row = decode(data.decode())
     except UnicodeDecodeError as error:
@@ -27,7 +30,7 @@ def parse(data: bytes, decode: Callable[[str], Any] = _AS_PYTHON.decode) -> dict
         raise InputError(
             f"not a JSON object on one line: {_describe(error)} (column {error.pos + 1})"
         ) from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f"cannot be read as JSON: {error}") from error
     if not isinstance(row, dict):
         raise InputError(f"a row must be a JSON object, not a {type(row).__name__}")
@@ -93,7 +96,9 @@ class _Scanner:
 
     def _extend(self) -> bool:
         """Read more text, and drop what is consumed. False at the end of the file."""
-        more = self._text.read(_CHUNK)
+        # A value is parsed again after each read, so the reads grow with it, up to the limit.
+        held = len(self._window) - self._position
+        more = self._text.read(max(_CHUNK, min(3 * held, MAX_ROW_BYTES - held)))
         if more:
             self._window = self._window[self._position :] + more
             self._position = 0
@@ -141,4 +146,4 @@ class _Scanner:
                 f"{self._name}:{self.line}: not valid JSON: {_describe(error)}."
             ) from error
         except RecursionError as error:
-            raise InputError(f"{self._name}:{self.line}: the row is nested too deeply.") from error
+            raise InputError(f"{self._name}:{self.line}: the row {TOO_DEEP}.") from error

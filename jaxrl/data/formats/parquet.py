@@ -10,9 +10,12 @@ import pyarrow.parquet as pq
 from jaxrl.data.formats.record import MAX_ROW_BYTES, Record, too_large
 from jaxrl.data.values import plain
 from jaxrl.errors import InputError
+from jaxrl.tokenization.limits import MAX_DEPTH, TOO_DEEP
 
 _BATCH_BYTES = 2**22
 _BATCH_ROWS = 1024
+_VALUE_BYTES = 5
+"""What a number takes in a row, however well Parquet has packed it."""
 
 
 def read_parquet(file: IO[bytes], name: str) -> Iterator[Record]:
@@ -28,20 +31,47 @@ def read_parquet(file: IO[bytes], name: str) -> Iterator[Record]:
 
 def _rows(file: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
     table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    for column in table.schema_arrow:
+        if _depth(column.type) >= MAX_DEPTH:
+            raise InputError(f"{name}: the column {column.name} {TOO_DEEP}.")
     rows_before = 0
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
-        row_bytes = group.total_byte_size // max(1, group.num_rows)
+        values_count = sum(group.column(at).num_values for at in range(group.num_columns))
+        row_bytes = max(group.total_byte_size, _VALUE_BYTES * values_count) // max(
+            1, group.num_rows
+        )
         if row_bytes > MAX_ROW_BYTES:
             others = f" or one of the next {group.num_rows - 1}" if group.num_rows > 1 else ""
             raise too_large(f"{name}, row {rows_before + 1}{others}")
         batch_rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // (1 + row_bytes))
         for batch in table.iter_batches(batch_rows, [index], use_threads=False):
+            _check_sizes(batch, name, rows_before)
+            rows_before += batch.num_rows
             names = batch.schema.names
             columns = map(_values, batch.columns)
             for values in zip(*columns, strict=True):
                 yield dict(zip(names, values, strict=True))
-        rows_before += group.num_rows
+
+
+def _depth(kind: Any) -> int:
+    depth = 0
+    kinds = [kind]
+    while kinds := [kind.field(at).type for kind in kinds for at in range(kind.num_fields)]:
+        depth += 1
+    return depth
+
+
+def _check_sizes(batch: Any, name: str, rows_before: int) -> None:
+    """Refuse a row that is far too large before Python's copies of it are made."""
+    surely_over = 2 * MAX_ROW_BYTES  # Arrow's numbers are wider than those that the limit counts.
+    if batch.nbytes <= surely_over:
+        return
+    # A slice of a column of categories counts all of them.
+    columns = [column for column in batch.columns if not pa.types.is_dictionary(column.type)]
+    for at in range(batch.num_rows):
+        if sum(column.slice(at, 1).nbytes for column in columns) > surely_over:
+            raise too_large(f"{name}, row {rows_before + at + 1}")
 
 
 def _values(column: Any) -> list[Any]:

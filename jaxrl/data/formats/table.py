@@ -13,6 +13,7 @@ from jaxrl.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _TITLE_LINES = 20
+_MAX_HEADER_CHARACTERS = 2**18
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,12 @@ def read_table(text: IO[str], name: str, prompt_keys: Collection[str]) -> Iterat
     """The rows below the header, which is the line that names one of `prompt_keys`."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_BYTES))
     keys = {key.casefold() for key in prompt_keys}
-    lines = read_lines(text, name)
-    head = list(itertools.islice(lines, _TITLE_LINES + 1))
+    head = itertools.islice(read_lines(text, name), _TITLE_LINES + 1)
     header = _find_header(head, keys, "\t" if ".tsv" in name.lower() else ",")
     if header is None:
         return
-    rows = _split(itertools.chain(head[header.lines_above :], lines), header, name)
+    text.seek(0)
+    rows = _split(itertools.islice(read_lines(text, name), header.lines_above, None), header, name)
     number, header_cells = next(rows, (0, []))
     names = _Header(lines_above=0, delimiter=header.delimiter, cells=header_cells).names
     repeated = [column for column in names if column and names.count(column) > 1]
@@ -69,7 +70,7 @@ def read_table(text: IO[str], name: str, prompt_keys: Collection[str]) -> Iterat
         yield number, marshal.dumps(row)
 
 
-def _find_header(lines: list[str], keys: set[str], usual_delimiter: str) -> _Header | None:
+def _find_header(lines: Iterable[str], keys: set[str], usual_delimiter: str) -> _Header | None:
     """The likeliest header, over all the lines and delimiters.
 
     In this order, it should name a prompt's key, have several columns, come early, and have many.
@@ -86,7 +87,7 @@ def _find_header(lines: list[str], keys: set[str], usual_delimiter: str) -> _Hea
             cells=next(csv.reader([line], delimiter=delimiter)),
         )
         for index, line in enumerate(lines)
-        if line.strip(f'{_DELIMITERS} \n"')
+        if (not index or len(line) <= _MAX_HEADER_CHARACTERS) and line.strip(f'{_DELIMITERS} \n"')
         for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS)
     ]
     return max(candidates, key=merit, default=None)
@@ -97,20 +98,19 @@ def _split(lines: Iterable[str], header: _Header, name: str) -> Iterator[tuple[i
     number = header.lines_above + 1
     row_bytes = 0
 
-    def limited() -> Iterator[str]:
+    def counted(line: str) -> str:
         nonlocal row_bytes
-        for line in lines:
-            row_bytes += len(line.encode())
-            if row_bytes > MAX_ROW_BYTES:
-                raise too_large(f"{name}:{number}")
-            yield line
+        row_bytes += len(line.encode())
+        if row_bytes > MAX_ROW_BYTES:
+            raise too_large(f"{name}:{number}")
+        return line
 
     reader = csv.reader(
-        limited(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+        map(counted, lines), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
     )
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            if any(cell and not cell.isspace() for cell in cells):
                 yield number, cells
             number = header.lines_above + reader.line_num + 1
             row_bytes = 0

@@ -31,9 +31,10 @@ def to_utf8(text: str, name: str, line: int) -> bytes:
 
 
 def read_lines(text: IO[str], name: str) -> Iterator[str]:
-    for number in itertools.count(1):
-        line = text.readline(MAX_ROW_BYTES + 1)
-        if not line:
-            return
+    """The checked lines. A generator would hold on to each, which may take 64 MiB as a string."""
+
+    def checked(number: int, line: str) -> str:
         to_utf8(line, name, number)  # for its checks
-        yield line.removeprefix(BOM)  # files joined with `cat` have marks in the middle too
+        return line.removeprefix(BOM)  # files joined with `cat` have marks in the middle too
+
+    return map(checked, itertools.count(1), iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""))
