@@ -1,121 +1,126 @@
-"""The `math` reward. Plain numbers and words are compared here, and the rest by math-verify.
+"""The `math` reward. Plain numbers and text are compared here, and the rest by math-verify."""
 
-math-verify's own time limits are off: they need the main thread, and turn a timeout into a
-wrong answer. The pool's limit applies instead.
-"""
-
+import contextlib
 import functools
-import logging
+import json
 import re
-from typing import Any
 
-import math_verify
-import sympy  # type: ignore[import-untyped]
-
-from jaxrl.rewards.extraction import STATEMENT, count_words, final_answers, marked_answers
-from jaxrl.rewards.notation import read_number, tidy, unwrap_text
+from jaxrl.rewards import formulas
+from jaxrl.rewards.cost import MAX_CHARACTERS, within_limits
+from jaxrl.rewards.extraction import STATEMENT, count_words, final_answers, marked_answers, visible
+from jaxrl.rewards.notation import (
+    read_number,
+    read_time,
+    same_text,
+    tidy,
+    unwrap_text,
+    without_unit,
+)
 from jaxrl.types import Sample
 
-logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its limits are off
-
-_LATEX = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
-_NAME = re.compile(r"(?i:no)|(?=.*[^\W\d]{3})[^\W\d]+(?:[ '-][^\W\d]+){0,2}")
-_IN_BASE = re.compile(r"(\d[\dA-F]*)_\{?(\d+)\}?")
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
-_EXACT_DIGITS = 60
+_MAX_GOLD_WORDS = 5
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+%?")
+_IN_BASE = re.compile(r"\d[\dA-F]*_\{?(\d+)\}?")
+_NAME = re.compile(r"[a-zA-Z]+(?:[ '-][a-zA-Z]+)*")
+_QUANTITIES = re.compile(r"(?:[\d.]+ [a-z]+,?(?: and)? ?)+")
+# Arithmetic or a label before a result, which need not be valid LaTeX.
+_WORKING = re.compile(r"(?:\\[a-z]+(?:\{[a-zA-Z ]+\})?|[^a-zA-Z,;<>!=])*+")
+_SEVERAL_PARTS = re.compile(r"[,;]|\b(?:and|or|pm)\b")
 
 
 def math(sample: Sample) -> float | None:
     """1 if every final answer in the completion is the gold one. None if that is unreadable."""
-    gold = _read_gold(sample.answer or "")
-    if gold is None:
+    golds = _read_golds(sample.answer or "")
+    if not golds:
         return None
-    answers = list(dict.fromkeys(map(tidy, final_answers(sample.completion))))
-    if answers and all(_equal(gold, answer) for answer in answers):
-        return 1.0
-    # A gold answer with several parts may be given one part at a time.
-    return float(len(answers) > 1 and not read_number(gold) and _equal(gold, ", ".join(answers)))
+    # A marked answer is compared whole, as text, before any formula is picked out of it.
+    marked = [tidy(answer) for answer in marked_answers(visible(sample.completion))]
+    for gold in [tidy(sample.answer or ""), *golds]:
+        if marked and all(same_text(gold, answer) for answer in marked):
+            return 1.0
+    has_parts = any(_SEVERAL_PARTS.search(gold) and not read_number(gold) for gold in golds)
+    answers = list(dict.fromkeys(map(tidy, final_answers(sample.completion, has_parts))))
+    return float(within_limits(lambda: any(_is_right(gold, answers) for gold in golds), False))
 
 
 @functools.lru_cache(maxsize=4096)
+def _read_golds(answer: str) -> list[str]:
+    """The readable answers that a row accepts. A JSON list of strings offers several."""
+    offered = [answer]
+    if re.match(r'\s*\[.*"', answer, re.DOTALL):
+        with contextlib.suppress(ValueError):
+            offered = [str(item) for item in json.loads(answer)]
+    golds = [within_limits(functools.partial(_read_gold, item), None) for item in offered]
+    return [gold for gold in golds if gold]
+
+
 def _read_gold(answer: str) -> str | None:
-    """The row's answer in plain form; None if nothing could be compared with it."""
+    """A gold answer in plain form; None for a sentence, broken LaTeX or an undefined value."""
     if marked_answers(answer) or STATEMENT.search(answer):
         answer = ", ".join(dict.fromkeys(final_answers(answer)))
     gold = tidy(answer)
-    if read_number(gold) or _NAME.fullmatch(gold):
+    if read_number(gold) or read_time(gold):
         return gold
-    parsed = _parse(gold) if count_words(gold) < 2 else None
-    return gold if parsed is not None and _verify(parsed, parsed) else None
+    # Words beside a formula make a sentence, unless they are units, as in "1 hour 20 minutes".
+    may_have_words = _QUANTITIES.fullmatch(gold) or not re.search(r"[\d$]", answer)
+    is_sentence = count_words(without_unit(answer)) > (_MAX_GOLD_WORDS if may_have_words else 1)
+    is_broken = gold.count("{") != gold.count("}") or not re.search(r"\w|[<>=∅∞]", gold)
+    return None if is_sentence or is_broken or formulas.is_undefined(gold) else gold
+
+
+def _is_right(gold: str, answers: list[str]) -> bool:
+    """Whether each answer is the gold one, or they are its parts."""
+    if len(answers) < 2:
+        return any(_equal(gold, answer) for answer in answers)
+    together = ", ".join(answers)
+    if len(together) > MAX_CHARACTERS:
+        return False
+    if all(_equal(gold, answer) for answer in answers):
+        return True
+    return not read_number(gold) and _equal(gold, together)
 
 
 def _equal(gold: str, answer: str) -> bool:
+    if same_text(gold, answer):
+        return True
+    # 2,5 may be a list, or else a decimal.
+    if _has_decimal_comma(gold) and "," not in answer and _equal(gold.replace(",", "."), answer):
+        return True
+    if _has_decimal_comma(answer) and "," not in gold and _equal(gold, answer.replace(",", ".")):
+        return True
     wanted = read_number(gold)
     given = read_number(answer)
-    if wanted and given:
+    if wanted and given and not (wanted.is_rounded or given.is_rounded):
         return wanted.equals(given)
-    if _NAME.fullmatch(gold):  # as a product of letters, a word would equal its anagrams
-        return gold.casefold() == unwrap_text(answer).casefold()
+    time = read_time(gold)
+    if time and not wanted and not time.may_be_ratio:
+        return time.equals(read_time(answer))
+    if _is_name(gold) and _NAME.fullmatch(unwrap_text(answer)):
+        return False  # as a product of letters, a word would equal its anagrams
     gold_in_base = _IN_BASE.fullmatch(gold)
     answer_in_base = _IN_BASE.fullmatch(answer)
-    if gold_in_base and answer_in_base:
-        return gold_in_base.groups() == answer_in_base.groups()  # math-verify drops the base
+    if gold_in_base and answer_in_base and gold_in_base[1] != answer_in_base[1]:
+        return False  # math-verify drops the base
     if wanted:
-        answer = _THOUSANDS.sub("", answer)
+        answer = re.sub(r"(?<=\d),(?=\d{3}\b)", "", answer)
         working, equals, result = answer.rpartition("=")
-        if equals and not re.search(r"[a-zA-Z,;<>!=]", re.sub(r"\\[a-z]+", "", working)):
+        if equals and _WORKING.fullmatch(working):
             return _equal(gold, result.strip())
-    left = _parse(gold)
-    right = _parse(answer)
-    if left is None or right is None:
-        return False
-    return _same_kind(left, right) and _verify(left, right) and _same_size(left, right)
+    return formulas.equal(_as_formula(gold), _as_formula(answer))
 
 
-@functools.lru_cache(maxsize=4096)
-def _parse(latex: str) -> Any:
-    """The SymPy object that math-verify reads; None if it reads none."""
-    number = read_number(latex)
-    if number:
-        latex = f"{number.value:f}" + r"\%" * number.percent
-    if re.search(r"\d \d", latex):  # the parser would add the two numbers
-        return None
-    found = math_verify.parse(
-        rf"\boxed{{{latex}}}", _LATEX, "no_fallback", "first_match", parsing_timeout=None
+def _has_decimal_comma(answer: str) -> bool:
+    return bool(_DECIMAL_COMMA.fullmatch(answer)) and not read_number(answer)
+
+
+def _is_name(gold: str) -> bool:
+    """Whether letters spell a word or a label, as "no" and "BCA" do, and not a product."""
+    return bool(_NAME.fullmatch(gold)) and (
+        count_words(gold) > 0 or gold.lower() == "no" or (gold.isupper() and len(gold) > 2)
     )
-    return found[0] if found else None
 
 
-def _verify(gold: Any, answer: Any) -> bool:
-    digits = 15 if _has_decimals(gold, answer) else _EXACT_DIGITS
-    return math_verify.verify(gold, answer, numeric_precision=digits, timeout_seconds=None)
-
-
-def _same_kind(gold: Any, answer: Any) -> bool:
-    """Whether an equation may stand for a value: `x = 3` may for 3, but `x + y = 3` may not."""
-    equations = [side for side in (gold, answer) if isinstance(side, sympy.Eq)]
-    if len(equations) != 1:
-        return True
-    subject = equations[0].lhs
-    return not subject.free_symbols or isinstance(subject, sympy.Symbol | sympy.Function)
-
-
-def _same_size(gold: Any, answer: Any) -> bool:
-    """Whether two numbers agree to a relative tolerance; true for what is not a number.
-
-    math-verify's tolerances are absolute, which makes all tiny numbers equal.
-    """
-    sides = [side.rhs if isinstance(side, sympy.Eq) else side for side in (gold, answer)]
-    if not all(isinstance(side, sympy.Expr) and side.is_number for side in sides):
-        return True
-    if sides[0] == sides[1] or any(side.has(sympy.UnevaluatedExpr) for side in sides):
-        return True  # a percentage is an unevaluated product
-    left, right = (side.doit().evalf(_EXACT_DIGITS) for side in sides)
-    if not (left.is_finite and right.is_finite and left.is_comparable and right.is_comparable):
-        return True
-    tolerance = 1e-3 if _has_decimals(*sides) else 1e-50
-    return bool(abs(left - right) <= tolerance * abs(left))
-
-
-def _has_decimals(*expressions: Any) -> bool:
-    return any(expression.has(sympy.Float) for expression in expressions)
+def _as_formula(answer: str) -> str:
+    """The answer without its unit, and with a plain number in the form that the parser reads."""
+    number = read_number(answer)
+    return f"{number.value:f}" + r"\%" * number.percent if number else without_unit(answer)

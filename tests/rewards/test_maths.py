@@ -1,12 +1,20 @@
+import contextlib
+import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import math_verify
 import pytest
 
 from jaxrl import Sample
+from jaxrl.rewards import cost
 from jaxrl.rewards.maths import math
+from tests.rewards.maths_corpus import pairs
 from tests.rewards.scoring import pool, score
 
 FORMS = [r"So $\boxed{@}$.", "Work: 3 + 4\n#### @", "<answer>@</answer>", "The answer is $@$.", "@"]
+
+MATRIX = r"\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}"
 
 EQUAL = [
     ("5!", "120"),
@@ -121,6 +129,21 @@ def test_a_different_answer_is_wrong_in_every_form(gold, answer):
         "#### On Monday\n#### a) Eggs left\n#### 1st step\n#### 2. In total\n\\boxed{18}",
         r"\boxed{\boxed{18}}",
         r"$\boxed 18$",
+        "The answer to the question is 18, after 3 steps.",
+        "The answer would be about 18, because 3 are gone.",
+        "Answer = 18 after 3 steps",
+        "Final answer:\n\\[ 18 \\]\nfor $n=3$.",
+        "Answer: 18\n\n2. Next question",
+        "The answer is 18!",
+        "Convert the answer to days: 9 pairs make 18 days.",
+        "Answer: 9 x 2 = 18 eggs",
+        "**Answer:** 18 (see step 2)",
+        "#### 18 eggs after 3 days",
+        "When $n=3$, $f(n)=18$.",
+        "So \\begin{align*} x &= 9 + 9 \\\\ &= 18 \\end{align*}",
+        "So \\[\\begin{aligned} y &= 9 \\\\ x &= 2y \\\\ &= 18 \\end{aligned}\\]",
+        "It was 9 $ a day and is 18 $ now.",
+        "答案是 18。",
     ],
 )
 def test_the_final_answer_is_found_and_no_other_number(completion):
@@ -153,6 +176,154 @@ def test_hedging_and_silence_earn_nothing(completion):
 def test_the_parts_of_an_answer_may_be_boxed_apart():
     completion = r"\boxed{1} and \boxed{250}"
     assert [reward(gold, completion) for gold in ("250, 1", "1250", "1, 250, 3")] == [1, 0, 0]
+    assert reward("1,250", completion) == 0
+
+
+@pytest.mark.parametrize(
+    ("gold", "completion"),
+    [
+        ("1, 2, 3", "The roots are $x=1$, $x=2$ and $x=3$."),
+        ("1, 2", "So $x_1=1$, $x_2=2$."),
+        ("0.5", "It is $50$ percent."),
+        ("0.5", "It is 50 percent."),
+        ("-5", "Answer: -5, as 3 were lost."),
+        (r"2 \le x < 3", r"Answer: 2 \le x < 3"),
+        (r"\frac{3}{4}", r"She eats \frac{6}{8} of the 1st cake, that is \frac34 of it."),
+        ("x>2", "We need $2 < x $ here."),
+        ("2abc", "The volume is $2abc$ in all."),
+        ("(2, 3)", "The point is (2, 3) here."),
+        ("2x + 1", "So it is 2x + 1 in all."),
+        ("0.25", "She keeps 25% of it."),
+        ("12000", "It is 12 000 in all."),
+        (r"\sqrt{12}", "The side is 2*sqrt(3) long."),
+        ("1,250", "When $n=3$, $f(n)=1250$."),
+        ("Monday", "The answer is Monday."),
+        (r"\text{5:15 p.m.}", "She leaves at 5:15 pm today."),
+        (MATRIX, f"The inverse is {MATRIX} here."),
+    ],
+)
+def test_an_answer_is_found_in_prose(gold, completion):
+    assert reward(gold, completion) == 1
+
+
+def test_the_half_of_the_day_counts_in_prose():
+    assert reward("5:15 a.m.", "She leaves at 5:15 p.m. today.") == 0
+
+
+def plain_math_verify(gold, completion):
+    """The verdict of math-verify at its defaults. It finds a gold formula only between dollars."""
+    golds = json.loads(gold) if gold.startswith('["') else [gold]
+    delimited = [text if text.startswith("$") else f"${text}$" for text in map(str, golds)]
+    parsed = [item for text in delimited for item in math_verify.parse(text)]
+    return math_verify.verify(parsed, math_verify.parse(completion))
+
+
+@pytest.mark.parametrize(
+    "form", [r"So $\boxed{@}$.", "It is $ @ $ here.", "<answer>@</answer>", "We get\n\\[\n@\n\\]"]
+)
+def test_the_notations_of_public_data_sets_are_read(form):
+    misread = [
+        (gold, answer)
+        for gold, answer, is_right in pairs()
+        if reward(gold, form.replace("@", answer)) != is_right
+    ]
+    assert misread == []
+
+
+@pytest.mark.parametrize("form", ["Answer: @", "@"])
+def test_it_is_right_wherever_plain_math_verify_is(form):
+    """Without delimiters neither reads every pair. With them, `math` does: see the test above."""
+    replies = [(gold, form.replace("@", answer), is_right) for gold, answer, is_right in pairs()]
+    worse = [
+        (gold, reply)
+        for gold, reply, is_right in replies
+        if reward(gold, reply) != is_right and plain_math_verify(gold, reply) == is_right
+    ]
+    assert worse == []
+
+
+@pytest.mark.parametrize(
+    ("gold", "completion", "ours"),
+    [
+        ("18", "First $\\boxed{9}$, which is half.\nSo the answer is $\\boxed{18}$.", 0),
+        ("18", r"First \boxed{9}. The final answer is $18$. I hope it is correct.", 0),
+        ("18", r"<think>\boxed{18}", 0),
+        ("18", "The answer is 18, 3 more than before.", 0),
+        ("18", "The answer is that she has 18 eggs on day 3.", 0),
+        ("18", r"\boxed{18 \text{ (in 2020)}}", 0),
+        ("0.5", r"It is $\boxed{50}$%", 0),
+        ("7", r"\boxed{x + y = 7}", 0),
+        (r"2 \text{ million}", r"\boxed{2}", 0),
+        (r"\frac{1}{30000}", r"\boxed{0.000033}", 0),
+        ("1:05", r"\boxed{1:5}", 0),
+        ("1", r"\boxed{(-1)^{10^6}}", 0),
+        ("$5$ is the largest value", r"\boxed{5}", None),
+    ],
+)
+def test_the_differences_from_math_verify_that_the_docs_name(gold, completion, ours):
+    assert plain_math_verify(gold, completion)
+    assert reward(gold, completion) == ours
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "9^{9^{9^9}}",
+        "9**(9**(9**9))",
+        "(10^9)!",
+        "9!!!",
+        "1" + "!" * 900,
+        "e^{e^{e^{e^{e}}}}",
+        r"\exp(\exp(\exp(100)))",
+        r"\Gamma(10^9)",
+        "1e999999999",
+        r"\left(\frac{9}{7}\right)^{1,000,000,000}",
+        r"\binom{10^9}{5 \cdot 10^8}",
+        r"{10^9 \choose 5 \cdot 10^8}",
+        r"\sum_{k=1}^{10^9} \frac{1}{k}",
+        r"\prod_{k=1}^{1000} k!",
+        r"\operatorname{ones}(100000, 100000)",
+        MATRIX + "^{10^9}",
+        "(9^{9^{9^9}}, 1)",
+        r"10^{12} \ln 9",
+        "(x+y+z+1)^{900}",
+        "(" * 3000 + "4" + ")" * 3000,
+        "(" * 100 + "4" + ")" * 100,
+        "+".join(["1"] * 50_000),
+    ],
+    ids=lambda answer: answer[:30],
+)
+def test_a_costly_answer_is_wrong_without_any_timer(answer, monkeypatch):
+    """A timer that interrupted an answer would raise an error that `math` does not catch."""
+    monkeypatch.setattr(cost, "_cpu_limit", lambda: failing_after(cpu_seconds=20))
+    assert [reward(gold, rf"\boxed{{{answer}}}") for gold in ("3", "x + 1")] == [0, 0]
+
+
+@contextlib.contextmanager
+def failing_after(cpu_seconds):
+    previous = signal.signal(signal.SIGVTALRM, lambda *_: pytest.fail("It was evaluated."))
+    signal.setitimer(signal.ITIMER_VIRTUAL, cpu_seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+def test_what_the_bounds_miss_is_interrupted_and_wrong(monkeypatch):
+    assert reward("(1, 2)", r"\boxed{(1, \frac42)}") == 1
+    handler = signal.getsignal(signal.SIGVTALRM)
+    with monkeypatch.context() as patch:
+        patch.setattr(cost, "_CPU_SECONDS", 0.3)
+        assert reward("(1, 2)", r"\boxed{(1, 10^{9} \ln 9)}") == 0
+        assert cost.within_limits(lambda: pow(9, 9**9), "interrupted") == "interrupted"
+    assert signal.getsignal(signal.SIGVTALRM) == handler
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+    assert reward("(1, 2)", r"\boxed{(1, \sqrt4)}") == 1
+
+
+def test_a_flood_of_boxes_is_wrong():
+    assert reward("2", " ".join(rf"\boxed{{{2 * n}/{n}}}" for n in range(1, 500))) == 0
 
 
 def test_it_works_off_the_main_thread():
@@ -164,6 +335,7 @@ def test_it_works_off_the_main_thread():
 def test_unreadable_gold_answers_are_listed_and_leave_samples_unscored():
     bad = [None, "", "???", r"\frac{1}{", "1/0", "She sells the 9 eggs for 18 dollars", "???"]
     good = ["18", "1,250", *(gold for gold, _ in EQUAL[:3] + EQUAL[-3:])]
+    good += [gold for gold, _, _ in pairs()]
     with pool(["math"]) as rewards:
         lines = rewards.unreadable_answers((f"f:{i}", a) for i, a in enumerate(bad + good))
         (unscored,) = score(rewards, ["???"], answer="???")
