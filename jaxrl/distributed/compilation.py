@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+import re
+import sys
 import threading
+import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -12,6 +16,7 @@ _CACHE_DEFAULTS = {
     "jax_compilation_cache_max_size": 4 * 2**30,
     "jax_persistent_cache_min_compile_time_secs": 0.2,
 }
+_CACHE_FAILURE = r"Error \w+ persistent compilation cache entry for '.*?': (.*)"
 
 
 def configure_cache() -> None:
@@ -19,6 +24,8 @@ def configure_cache() -> None:
 
     Call it once the processes have joined. JAX's own settings win over these defaults.
     """
+    if not isinstance(warnings.showwarning, _OneCacheWarning):
+        warnings.showwarning = _OneCacheWarning(warnings.showwarning)
     if jax.process_count() > 1:
         # Only process 0 writes, so a folder on one host would spare the others nothing.
         if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
@@ -40,6 +47,27 @@ def configure_cache() -> None:
             for name, value in _CACHE_DEFAULTS.items():
                 if name.upper() not in os.environ:
                     jax.config.update(name, value)
+
+
+class _OneCacheWarning:
+    """Shows Python's warnings. Of a full or damaged cache, JAX would give two for each program."""
+
+    def __init__(self, show: Callable[..., None]) -> None:
+        self._show = show
+        self._has_warned = False
+
+    def __call__(self, message: Warning | str, *place: Any, **options: Any) -> None:
+        failure = re.match(_CACHE_FAILURE, str(message))
+        if not failure:
+            self._show(message, *place, **options)
+        elif not self._has_warned:
+            self._has_warned = True
+            folder = jax.config.values["jax_compilation_cache_dir"]
+            print(
+                f"warning: the compilation cache in {folder} failed ({failure[1]:.200}), so "
+                "programs are compiled anew; it is safe to delete that folder",
+                file=sys.stderr,
+            )
 
 
 class BackgroundCompile:

@@ -4,13 +4,17 @@ import struct
 import subprocess
 import sys
 import threading
+import warnings
 from collections import Counter
+from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from jaxrl.config.parse import SECTIONS, parse
+from jaxrl.distributed.compilation import configure_cache
 from tests import helpers
 
 pytestmark = pytest.mark.usefixtures("inline_rewards")
@@ -43,6 +47,7 @@ def run(tmp_path_factory):
         run__max_steps=None,
         algorithm__kl_weight=0.1,
         log__profile_steps=[2],
+        checkpoint__every_steps=2,
     )
 
 
@@ -129,6 +134,23 @@ def test_programs_are_cached_on_disk_unless_jax_is_told_not_to(tmp_path, enabled
     }
     subprocess.run([sys.executable, "-c", program], env=os.environ | env, check=True)
     assert bool(list(tmp_path.glob("jaxrl/compiled/jit_add*"))) == enabled
+
+
+def test_a_damaged_compilation_cache_gives_one_warning(capsys):
+    def compile_both():
+        return [int(jax.jit(lambda x, n=n: x * n + 4141)(2)) for n in (3, 5)]
+
+    cache = Path(jax.config.jax_compilation_cache_dir)
+    expected = compile_both()
+    cut_short = mock.patch("jax._src.lru_cache.LRUCache.get", return_value=b"cut")
+    with warnings.catch_warnings(record=True) as shown, cut_short:
+        warnings.simplefilter("always")
+        configure_cache()
+        assert compile_both() == expected
+        warnings.warn("something else", stacklevel=1)
+    assert [str(warning.message) for warning in shown] == ["something else"]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"warning: the compilation cache in {cache} failed")
 
 
 def test_a_resume_compiles_the_gradient_once(train, capsys):
