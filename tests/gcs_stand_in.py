@@ -124,6 +124,10 @@ class _Handler(BaseHTTPRequestHandler):
         if not match[2]:
             return 200, {"kind": "storage#bucket", "name": BUCKET}, {}
         name = unquote(match[3]) or query.get("name")
+        source, is_copy, target_name = (name or "").partition(f"/rewriteTo/b/{BUCKET}/o/")
+        if is_copy:
+            self.server.put(target_name, objects[source][0])
+            return 200, {"done": True, "resource": self.server.describe(target_name)}, {}
         if method == "GET" and not name:
             return self._list(query)
         if query.get("uploadType") == "multipart":

@@ -1,17 +1,38 @@
 """Orbax checkpoints of named items. They are written in the background, and whole or absent."""
 
+import concurrent.futures
+import contextlib
+import gc
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import orbax.checkpoint as ocp
+from etils import epath  # type: ignore[import-untyped]
 
 from jaxrl.checkpoint import format_v1
-from jaxrl.errors import InputError
-from jaxrl.storage.paths import Location, is_in_bucket, names_in
+from jaxrl.checkpoint.checksums import checksums, first_altered
+from jaxrl.checkpoint.faults import (
+    WriteFailed,
+    cause_of,
+    damage_behind,
+    damaged,
+)
+from jaxrl.checkpoint.folders import (
+    checkpoint_folder,
+    finished_steps,
+    orbax_metadata,
+    remove_folder,
+    remove_unfinished,
+)
+from jaxrl.checkpoint.orbax_patches import patch_orbax
+from jaxrl.distributed.hosts import HostGroup
+from jaxrl.errors import RunError
+from jaxrl.storage.failures import explaining
+from jaxrl.storage.paths import Location, read_or_nothing
 
-_DAMAGE = "NOT_FOUND|DATA_LOSS|OUT_OF_RANGE|FileNotFoundError|JSONDecodeError|KeyError"
+_POLL_SECONDS = 0.1
 
 
 class StoredState(NamedTuple):
@@ -26,21 +47,31 @@ def read_state(workdir: Location, step: int | None = None) -> StoredState | None
 
     A run may be writing to the workdir meanwhile.
     """
-    try:
-        steps = [int(name) for name in names_in(workdir / "checkpoints") if name.isdecimal()]
-        wanted = (number for number in sorted(steps, reverse=True) if step in (None, number))
-        found = next((number for number in wanted if _is_finished(workdir, number)), None)
-    except OSError as error:
-        raise InputError(f"Cannot read {workdir}: {error.strerror}.") from error
-    if found is None:
+    with explaining(f"Cannot read {workdir}"):
+        steps = [number for number in finished_steps(workdir) if step in (None, number)]
+    if not steps:
         return None
-    folder = _folder(workdir, found)
+    found = steps[-1]
+    folder = checkpoint_folder(workdir, found)
+    with explaining(f"Cannot read the checkpoint {folder}"):
+        text = read_or_nothing(folder / format_v1.STATE_ITEM / "metadata")
     try:
-        content = json.loads((folder / format_v1.STATE_ITEM / "metadata").read_bytes())
-    except (OSError, ValueError) as error:
-        raise _damaged(folder, error) from error
+        content = json.loads(text)
+    except ValueError:
+        content = None
+    if not (isinstance(content, dict) and "format_version" in content):
+        raise damaged(workdir, found, "its state is missing or is no whole JSON object")
     format_v1.check_version(content, folder)
+    if content.get("step", found) != found:
+        raise damaged(workdir, found, f"it holds the state of step {content['step']}")
     return StoredState(step=found, content=content)
+
+
+def read_notes(workdir: Location, step: int) -> dict[str, Any]:
+    """The notes that were saved with a checkpoint. It is complete without them."""
+    folder = checkpoint_folder(workdir, step)
+    with explaining(f"Cannot read the checkpoint {folder}"):
+        return orbax_metadata(folder).get("custom_metadata") or {}
 
 
 def restore_items(
@@ -48,61 +79,130 @@ def restore_items(
 ) -> dict[str, Any]:
     """The items asked for, with the types and shardings of their abstract arrays.
 
-    With `in_part`, an item may hold more arrays than are asked for.
+    With `in_part`, an item may hold more arrays than are asked for. All hosts call this, and if
+    one fails, all do.
     """
-    arguments = {
-        name: ocp.args.PyTreeRestore(
-            tree, ocp.checkpoint_utils.construct_restore_args(tree), partial_restore=in_part
-        )
-        for name, tree in abstract_items.items()
-    }
-    folder = _folder(workdir, step)
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
-        try:
-            restored = reader.restore(str(folder), ocp.args.Composite(**arguments))
-        except Exception as error:  # Orbax reports a failed read as a bare Exception
-            if not re.search(_DAMAGE, repr(error)):  # a lost host, an outage, a full device
-                raise
-            raise _damaged(folder, error) from error
-    return {name: restored[name] for name in abstract_items}
+    patch_orbax()
+    hosts = HostGroup()
+    folder = checkpoint_folder(workdir, step)
+    with hosts.sync_errors():
+        items, own_damage = _read_items(folder, abstract_items, in_part)
+        if own_damage:  # An outage that has just ended may have looked like a missing file.
+            gc.collect()  # The failure's traceback holds the arrays that were read.
+            items, own_damage = _read_items(folder, abstract_items, in_part)
+        damage = next(filter(None, hosts.all_gather(own_damage)), None)
+    saved = hosts.broadcast(lambda: read_notes(workdir, step).get("checksums"))
+    if saved and not damage and (altered := first_altered(items, saved)):
+        damage = f"{altered} has other values than were saved"
+    if damage:
+        raise damaged(workdir, step, damage)
+    return items
+
+
+def _read_items(
+    folder: Location, abstract_items: Mapping[str, Any], in_part: bool
+) -> tuple[dict[str, Any], str | None]:
+    """This host's part of the items, or else the damage that it has met."""
+    try:
+        trees = abstract_items.items()
+        return {name: _read_item(folder / name, tree, in_part) for name, tree in trees}, None
+    except Exception as error:  # Orbax reports a failed read as a bare Exception
+        return {}, damage_behind(error, folder)
+
+
+def _read_item(folder: Location, abstract: Any, in_part: bool) -> Any:
+    """Orbax's `Checkpointer` would end in a barrier, which a host that fails never reaches."""
+    how = ocp.checkpoint_utils.construct_restore_args(abstract)
+    arguments = ocp.args.PyTreeRestore(abstract, how, partial_restore=in_part)
+    with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+        return handler.restore(epath.Path(str(folder)), args=arguments)
 
 
 class CheckpointManager:
-    """Writes the checkpoints of one workdir, and deletes all but the newest `keep`."""
+    """Writes the checkpoints of one workdir, and deletes all but the newest `keep`.
 
-    def __init__(self, workdir: Location, keep: int | None) -> None:
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(str(workdir / "checkpoints"), options=options)
+    All hosts make the same calls, and a save that fails on one raises `WriteFailed` on all. With
+    Orbax's own manager they would wait for each other until its barriers time out. In a bucket it
+    also deletes any folder that it does not know.
+    """
 
-    @property
-    def latest_step(self) -> int | None:
-        return self._manager.latest_step()
+    def __init__(
+        self,
+        workdir: Location,
+        keep: int | None,
+        hosts: HostGroup,
+        on_saved: Callable[[int], None] = lambda step: None,
+    ) -> None:
+        """The leader calls `on_saved` from another thread, with each step that is saved whole."""
+        patch_orbax()
+        self._workdir = workdir
+        self._keep = keep
+        self._hosts = hosts
+        self._on_saved = on_saved
+        self._saving: concurrent.futures.Future[None] | None = None
+        self.latest_step = hosts.broadcast(self._open)
+        """The step of the newest checkpoint, or of the last save that was begun."""
 
-    def save(self, step: int, state: Mapping[str, Any], items: Mapping[str, Any]) -> None:
+    def save(
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        items: Mapping[str, Any],
+        notes: Mapping[str, Any] | None = None,
+    ) -> None:
         """Start to save a JSON state and trees of arrays. It returns once they are on the host."""
+        self.wait()
+        self.latest_step = step
         arguments = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         arguments[format_v1.STATE_ITEM] = ocp.args.JsonSave(state)
-        self._manager.save(step, args=ocp.args.Composite(**arguments), force=True)
+        # With this option storage is touched only in the background, where `check` sees a failure.
+        in_background = ocp.options.FileOptions(skip_sync_file_validations=True)
+        writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), file_options=in_background)
+        writer.save(
+            str(checkpoint_folder(self._workdir, step)),
+            args=ocp.args.Composite(**arguments),
+            custom_metadata={**(notes or {}), "checksums": checksums(items)},
+        )
+        thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="save")
+        self._saving = thread.submit(self._finish, writer, step)
+        thread.shutdown(wait=False)
+
+    def check(self) -> None:
+        """Raise if the last save has failed by now on any host."""
+        if self._saving is None:
+            return
+        is_done = self._saving.done()
+        error = self._saving.exception() if is_done else None
+        outcomes = self._hosts.all_gather((is_done, error and cause_of(error)))
+        causes = [cause for _, cause in outcomes if cause]
+        if causes or all(is_done for is_done, _ in outcomes):
+            self._saving = None
+        if causes:
+            if self._hosts.is_leader:
+                with contextlib.suppress(OSError, RunError):  # the next start tries again
+                    remove_unfinished(self._workdir)
+            raise WriteFailed(
+                f"Cannot save step {self.latest_step} in {self._workdir}: {causes[0]}."
+            )
 
     def wait(self) -> None:
         """Wait for the last save, and raise if it failed."""
-        self._manager.wait_until_finished()
+        while self._saving:
+            concurrent.futures.wait([self._saving], timeout=_POLL_SECONDS)
+            self.check()
 
-    def close(self) -> None:
-        self._manager.close()
+    def _open(self) -> int | None:
+        with explaining(f"Cannot save to {self._workdir}"):
+            if isinstance(self._workdir, Path):
+                (self._workdir / "checkpoints").mkdir(parents=True, exist_ok=True)
+            remove_unfinished(self._workdir)
+            return max(finished_steps(self._workdir), default=None)
 
-
-def _folder(workdir: Location, step: int) -> Location:
-    return workdir / "checkpoints" / str(step)
-
-
-def _is_finished(workdir: Location, step: int) -> bool:
-    """Orbax's last act is to rename the folder to its step, or in a bucket to write a mark."""
-    return not is_in_bucket(workdir) or (_folder(workdir, step) / "commit_success.txt").is_file()
-
-
-def _damaged(folder: Location, error: Exception) -> InputError:
-    return InputError(
-        f"Cannot read the checkpoint {folder}: {error!s:.300}\n"
-        "If it is damaged, move it away to use the one before it."
-    )
+    def _finish(self, writer: ocp.AsyncCheckpointer, step: int) -> None:
+        writer.close()  # It waits, and raises if the save failed.
+        if not self._hosts.is_leader:
+            return
+        if self._keep:
+            for older in finished_steps(self._workdir)[: -self._keep]:
+                remove_folder(checkpoint_folder(self._workdir, older))
+        self._on_saved(step)

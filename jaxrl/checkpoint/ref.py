@@ -9,7 +9,7 @@ from jaxrl.checkpoint.manager import read_state
 from jaxrl.checkpoint.state import RunState
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import InputError
-from jaxrl.storage.paths import Location, locate, read_json
+from jaxrl.storage.paths import Location, is_same_place, locate_workdir, read_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,9 @@ class CheckpointRef:
     """A digest of the whole state. Unlike the parameters' values, one host can read that."""
 
 
-class _RunPath(NamedTuple):
+class RunPath(NamedTuple):
+    """A path that names a run, or one of its checkpoints."""
+
     workdir: Location
     step: int | None
     """None stands for the newest checkpoint."""
@@ -57,6 +59,12 @@ def checkpoint_named_by(path: str | None, hosts: HostGroup) -> CheckpointRef | N
     return find_checkpoint(run.workdir, hosts, run.step) if run else None
 
 
+def own_checkpoint_named_by(path: str | None, workdir: Location) -> RunPath | None:
+    """What a `model.path` names, if that is the run in `workdir` or one of its checkpoints."""
+    run = _run_at(path)
+    return run if run and is_same_place(run.workdir, workdir) else None
+
+
 def first_model(path: str | None) -> str | None:
     """The Hugging Face model that a chain of runs began with. It has their spec and tokenizer."""
     seen = set()
@@ -68,11 +76,12 @@ def first_model(path: str | None) -> str | None:
     return path
 
 
-def _run_at(path: str | None) -> _RunPath | None:
+def _run_at(path: str | None) -> RunPath | None:
     if not path:
         return None
-    within = re.fullmatch(r"(.+)/checkpoints/(\d+)/*", path)
-    workdir = locate(within[1] if within else path)
+    location = locate_workdir(path)
+    within = re.fullmatch(r"(.+)/checkpoints/([0-9]+)", str(location))
+    workdir = locate_workdir(within[1]) if within else location
     if not {"format_version", "rollout"} <= read_json(workdir / "config.json").keys():
         return None
-    return _RunPath(workdir=workdir, step=int(within[2]) if within else None)
+    return RunPath(workdir=workdir, step=int(within[2]) if within else None)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl.config.files import read_file
 from jaxrl.config.parse import flatten, from_text, parse
+from jaxrl.config.paths import absolutize_paths
 from jaxrl.config.schema import Config, MeshConfig
 from jaxrl.errors import InputError
 from jaxrl.storage.paths import locate_workdir
@@ -67,9 +68,13 @@ def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
     return rest, overrides
 
 
-def read_config(flags: argparse.Namespace, base: Config | None = None) -> Config:
-    """The flags' config. The later wins: `base`, --config, gin files and bindings, overrides."""
-    values = flatten(base) if base else {}
+def read_config(flags: argparse.Namespace) -> Config:
+    return parse({}, _given_values(flags))
+
+
+def _given_values(flags: argparse.Namespace) -> dict[str, Any]:
+    """The flags' settings. The later wins: --config, gin files and bindings, overrides."""
+    values: dict[str, Any] = {}
     gin_files = list(flags.gin_file)
     if flags.config and flags.config.endswith(".gin"):
         gin_files.insert(0, flags.config)
@@ -79,23 +84,32 @@ def read_config(flags: argparse.Namespace, base: Config | None = None) -> Config
         from jaxrl.config.gin_files import read_gin
 
         values |= read_gin(gin_files, flags.gin_bindings)
-    return parse({}, values | flags.overrides)
+    return values | flags.overrides
 
 
 def read_model(
     flags: argparse.Namespace, hosts: "HostGroup"
 ) -> "tuple[Config, CheckpointRef | None]":
-    """The settings and checkpoint for a command that does not train."""
-    from jaxrl.checkpoint.ref import find_checkpoint
+    """The settings and checkpoint for a command that does not train.
+
+    The checkpoint is the workdir's newest, unless a `model.path` names another of the same run.
+    """
+    from jaxrl.checkpoint.ref import find_checkpoint, own_checkpoint_named_by
 
     if not flags.workdir:
         if not (flags.config or flags.gin_file or flags.gin_bindings or flags.overrides):
             raise InputError("Give --workdir for a trained model, or --config for a starting one.")
-        return read_config(flags), None
-    checkpoint = find_checkpoint(locate_workdir(flags.workdir), hosts)
+        return absolutize_paths(read_config(flags)), None
+    workdir = locate_workdir(flags.workdir)
+    given = _given_values(flags)
+    path = parse({}, {"model.path": given.get("model.path")}).model.path
+    named = hosts.broadcast(lambda: own_checkpoint_named_by(path, workdir))
+    if named:
+        del given["model.path"]
+    checkpoint = find_checkpoint(workdir, hosts, named.step if named else None)
     # The run's mesh belongs to the machines that trained it.
     stored = dataclasses.replace(checkpoint.state.config, mesh=MeshConfig())
-    return read_config(flags, stored), checkpoint
+    return absolutize_paths(parse({}, flatten(stored) | given)), checkpoint
 
 
 def join_processes(flags: argparse.Namespace) -> "HostGroup":

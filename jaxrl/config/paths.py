@@ -9,6 +9,8 @@ from jaxrl.config.rows import is_placeholder
 from jaxrl.config.schema import FUNCTION_SETTINGS, PATH_SETTINGS, Config
 from jaxrl.storage.paths import BUCKET_PREFIX, EXAMPLE_PREFIX, locate_on_disk
 
+_REWARD_PREFIXES = ("group:", "trl:", "verl:")
+
 
 def absolutize_paths(config: Config) -> Config:
     """Make relative paths absolute, so that a stored config works from any directory."""
@@ -31,8 +33,8 @@ def _absolute_function(spec: str) -> str:
     source, _, name = spec.rpartition(":")
     if not source.endswith(".py"):
         return spec
-    trainer = next((prefix for prefix in ("trl:", "verl:") if source.startswith(prefix)), "")
-    return f"{trainer}{_absolute_path(source.removeprefix(trainer))}:{name}"
+    style = next((prefix for prefix in _REWARD_PREFIXES if source.startswith(prefix)), "")
+    return f"{style}{_absolute_path(source.removeprefix(style))}:{name}"
 
 
 def _absolute_path(path: str) -> str:

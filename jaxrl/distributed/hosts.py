@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxrl.errors import InputError, Interrupted, SharedInputError, SharedRunError
+from jaxrl.errors import InputError, Interrupted, RunError, SharedInputError, SharedRunError
 
 T = TypeVar("T")
 
@@ -60,14 +60,15 @@ class HostGroup:
         return sample_index % self.count == self.index
 
     def all_gather(self, value: T) -> list[T]:
-        """Every host's value, in host order. If one of them is an `InputError`, all raise it."""
+        """Every host's value, in host order. All raise any `InputError` or `RunError` there."""
         if self.count == 1:
             return [value]
         values = [pickle.loads(data) for data in self._all_gather_bytes(pickle.dumps(value))]
         for index, gathered in enumerate(values):
-            if isinstance(gathered, InputError):
+            if isinstance(gathered, InputError | RunError):
                 where = f"On process {index}: " if index else ""
-                raise SharedInputError(f"{where}{gathered}")
+                shared = SharedInputError if isinstance(gathered, InputError) else SharedRunError
+                raise shared(f"{where}{gathered}")
         return values
 
     def any(self, flag: bool) -> bool:
@@ -77,16 +78,19 @@ class HostGroup:
         return bool(multihost_utils.process_allgather(np.int32(flag)).any())
 
     def broadcast(self, function: Callable[[], T]) -> T:
-        """Call `function` on the leader alone. Every host gets its result, or its `InputError`."""
+        """Call `function` on the leader alone, and give every host its result.
+
+        All raise its `InputError` or `RunError`.
+        """
         if self.count == 1:
             return function()
         data = b""
-        announcement: bytes | int | InputError | None = None
+        announcement: bytes | int | InputError | RunError | None = None
         if self.is_leader:
             try:
                 data = pickle.dumps(function())
                 announcement = data if len(data) <= _SMALL_BYTES else len(data)
-            except InputError as error:
+            except (InputError, RunError) as error:
                 announcement = error
         announced: Any = self.all_gather(announcement)[0]
         if isinstance(announced, int):
@@ -122,15 +126,15 @@ class HostGroup:
 
     @contextlib.contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """Make an `InputError` of one host end the block on all hosts, so that none hangs.
+        """Make one host's `InputError` or `RunError` end the block on all, so that none hangs.
 
         The host that fails sends its error in whichever all-gather the others reach next. So the
         block may communicate only by methods that start with one, which `any` does not.
         """
         try:
             yield
-        except InputError as error:
-            if not isinstance(error, SharedInputError):
+        except (InputError, RunError) as error:
+            if not isinstance(error, SharedInputError | SharedRunError):
                 self.all_gather(error)
             raise
         self.all_gather(None)

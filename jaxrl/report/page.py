@@ -10,12 +10,12 @@ from typing import Any
 
 import jinja2
 
-from jaxrl.errors import InputError
 from jaxrl.metrics.progress import printable
 from jaxrl.report import excerpts
 from jaxrl.report.charts import charts
 from jaxrl.report.folder import Folder
 from jaxrl.report.overview import Overview
+from jaxrl.storage.failures import explained, explaining
 from jaxrl.storage.paths import Location, write_atomically
 
 
@@ -27,12 +27,10 @@ def write_report(workdirs: Sequence[Location], output: Location) -> None:
         try:
             runs.append(Overview(name, Folder.read(path)))
         except OSError as error:
-            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+            raise explained(f"Cannot read {error.filename or path}", error) from error
     page = printable(_render(runs)).encode()
-    try:
+    with explaining(f"Cannot write {output} (see --output)"):
         write_atomically(output, page)
-    except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror}. See --output.") from error
 
 
 def _names(workdirs: Sequence[Location]) -> list[str]:

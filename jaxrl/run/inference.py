@@ -1,12 +1,14 @@
 """Use a model without training it: a run's checkpoint, or a config's starting model."""
 
 import contextlib
+import dataclasses
 import datetime
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxrl.checkpoint.ref import CheckpointRef
+from jaxrl.checkpoint.ref import CheckpointRef, first_model
 from jaxrl.config.parse import flatten, updated
+from jaxrl.config.paths import absolutize_paths
 from jaxrl.config.resolve import resolve
 from jaxrl.config.schema import Config
 from jaxrl.data.framing import frame
@@ -20,7 +22,10 @@ from jaxrl.models.network import Params
 from jaxrl.run import build, warnings
 from jaxrl.run.limits import prompt_limit
 from jaxrl.run.resume import check_hosts_agree
-from jaxrl.storage.paths import Location, read_json
+from jaxrl.storage.paths import Location, locate, matching_files, read_json
+
+_BASE_TRAIT = "starting weights"
+"""The part of a model's stored fingerprint that stands for its parameters."""
 
 
 class InferenceModel:
@@ -32,6 +37,7 @@ class InferenceModel:
         self._trained = None
         seed = config.run.seed
         if checkpoint:
+            _check_starting_model(config, checkpoint, hosts)
             self._trained = TrainedModel(
                 config.model, config.mesh, hosts, seed=seed, checkpoint=checkpoint
             )
@@ -52,6 +58,8 @@ class InferenceModel:
             progress.doing("loading the starting model", announce=True)
             return self.model.starting_params(), 0
         state = self._checkpoint.state
+        if self._config.model.lora_path != absolutize_paths(state.config).model.lora_path:
+            progress.warn("model.lora_path has no effect: the adapter is that of the checkpoint")
         progress.doing(f"loading the checkpoint of step {state.step}", announce=True)
         return self._trained.params(), state.trainer.updates
 
@@ -117,20 +125,46 @@ def export(
     as_adapter: bool,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder, reading only one file's parameters at a time."""
-    stored = flatten(checkpoint.state.config)
+    stored = flatten(absolutize_paths(checkpoint.state.config))
     for name, value in flatten(config).items():
         if value != stored[name] and name != "model.path" and not name.startswith("mesh."):
             raise InputError(f"export reads no setting but model.path, so not {name}; see --help.")
     if as_adapter and not config.model.lora_rank:
         raise InputError(f"{checkpoint.workdir} trained all weights, so it has no adapter.")
-    # The run's compute type depends on its machine, so only its config.json knows it.
-    compute_type = read_json(checkpoint.workdir / "config.json").get("model", {}).get("dtype")
+    _check_starting_model(config, checkpoint, hosts)
+    dtype = dtype or config.model.dtype or _compute_type(checkpoint)
     config = updated(config, {"model.dtype": "float32"})
     trained = TrainedModel(
         config.model, config.mesh, hosts, seed=config.run.seed, checkpoint=checkpoint
     )
-    dtype = dtype or compute_type or "float32"
     export_model(trained.model, trained.read, output, dtype=dtype, as_adapter=as_adapter)
+
+
+def _compute_type(checkpoint: CheckpointRef) -> str:
+    """The default compute type depends on a run's machine, so only its config.json knows it."""
+    settings = read_json(checkpoint.workdir / "config.json").get("model", {})
+    return settings.get("dtype") or "float32"
+
+
+def _check_starting_model(config: Config, checkpoint: CheckpointRef, hosts: HostGroup) -> None:
+    """Refuse a `model.path` whose weights the checkpoint's would replace in silence.
+
+    Beside a workdir, that setting only says where the run's starting model lies now. The base under
+    an adapter is loaded, and so is compared anyway.
+    """
+    path = config.model.path
+    before = absolutize_paths(checkpoint.state.config).model.path
+    if path is None or path == before or config.model.lora_rank:
+        return
+    if first_model(path) == path and not matching_files(locate(path) / "*.safetensors"):
+        return
+    settings = dataclasses.replace(config.model, random_weights=False)
+    named = open_model(settings, config.mesh, hosts, seed=0, date=datetime.date.today())
+    if named.fingerprint[_BASE_TRAIT] != checkpoint.state.trainer.model.get(_BASE_TRAIT):
+        raise InputError(
+            f"--workdir and model.path name different weights: the run in {checkpoint.workdir} did "
+            f"not start from {path}. Give only one of the two."
+        )
 
 
 @contextlib.contextmanager

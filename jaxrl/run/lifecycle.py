@@ -1,11 +1,13 @@
 """A run from its start to its end: check the input, start or resume, run the loop, and finish."""
 
 import contextlib
+import gc
 import os
 from typing import Any
 
 import jax
 
+from jaxrl.checkpoint.faults import DamagedCheckpoint, WriteFailed
 from jaxrl.checkpoint.state import RunState
 from jaxrl.config.consistency import check_training
 from jaxrl.config.paths import absolutize_paths
@@ -42,9 +44,29 @@ def train(config: Config, path: str | os.PathLike[str], hosts: HostGroup) -> dic
             _check_start(config, hosts)
             progress = stack.enter_context(contextlib.closing(Progress(hosts.is_leader)))
             compilations = stack.enter_context(contextlib.closing(Compilations(progress.compiling)))
-            workdir = stack.enter_context(Workdir(locate_workdir(path), hosts))
+            workdir = stack.enter_context(Workdir(locate_workdir(path), hosts, progress.warn))
+        while True:
+            try:
+                return _start(config, workdir, progress, compilations, hosts)
+            except DamagedCheckpoint as damage:
+                workdir.set_aside(damage)
+            gc.collect()  # There may be no room for the next arrays beside those read so far.
+
+
+def _start(
+    config: Config,
+    workdir: Workdir,
+    progress: Progress,
+    compilations: Compilations,
+    hosts: HostGroup,
+) -> dict[str, Any]:
+    """Run from the workdir's newest checkpoint, or from the beginning if it never had one."""
+    with contextlib.ExitStack() as stack:
+        with hosts.sync_errors():
             summary = workdir.read_summary()
             saved = workdir.read_checkpoint()
+            if not (saved or summary):
+                workdir.check_never_saved()
             progress.doing("checking the rewards, the model and the data", announce=True)
             parts = prepare(config, saved, hosts, progress, stack)
         if summary and is_finished(summary, saved, parts.collector):
@@ -53,9 +75,7 @@ def train(config: Config, path: str | os.PathLike[str], hosts: HostGroup) -> dic
             return summary
         hosts.check_interrupt()
         if summary and not saved:
-            raise InputError(
-                f"The run in {workdir.path} cannot continue: its checkpoints are gone."
-            )
+            workdir.check_never_saved()
 
         workdir.acquire()
         progress.say(f"using {describe_layout(parts.engine)}")
@@ -63,7 +83,7 @@ def train(config: Config, path: str | os.PathLike[str], hosts: HostGroup) -> dic
         stack.callback(parts.engine.trainer.wait_for_compilation)
         _load(parts, saved, workdir, progress)
         description = describe_run(parts.config, parts.engine)
-        workdir.open(saved.step if saved else None, description, config.checkpoint.keep)
+        workdir.open(saved, description, config.checkpoint.keep)
         if config.log.wandb_project:
             workdir.mirror_to_wandb(config.log.wandb_project, description, progress.say)
         del saved  # Its carried samples are large, and the collector has them now.
@@ -171,13 +191,13 @@ def _run(
                 checkpointer=checkpointer,
             )
             evaluation.run(step)
+            checkpointer.save()
         except (Interrupted, SharedRunError) as error:
             parts.rollout.release()
-            checkpointer.save(even_at_start=isinstance(error, NothingPassed))
-            workdir.wait_for_checkpoint()
-            progress.say(f"stopped at step {checkpointer.state.step}; the same command resumes")
+            checkpointer.save_before_stopping(error, even_at_start=isinstance(error, NothingPassed))
+            if not isinstance(error, WriteFailed):
+                progress.say(f"stopped at step {checkpointer.state.step}; the same command resumes")
             raise
-        checkpointer.save()
         return _finish(parts, step, workdir, progress)
 
 

@@ -54,7 +54,8 @@ def translate_errors(path: object) -> Iterator[None]:
             raise RunError(f"A request for {path} failed: {reason}") from error
         if status in _ERRNO:
             raise OSError(_ERRNO[status], os.strerror(_ERRNO[status]), str(path)) from error
-        raise OSError(errno.EIO, reason, str(path)) from error
+        number = errno.EACCES if status in (401, 403) else errno.EINVAL
+        raise OSError(number, reason, str(path)) from error
 
 
 class GcsPath(gpath.PosixGPath):
@@ -92,6 +93,16 @@ class GcsPath(gpath.PosixGPath):
         ignored = [FileNotFoundError] if missing_ok else []
         with contextlib.suppress(*ignored), translate_errors(self):
             _file_system().rm_file(str(self))
+
+    def move_folder(self, target: "GcsPath") -> None:
+        """Copy every object below this path within the service, and only then delete them."""
+        prefix = f"{self}/".removeprefix("gs://")
+        with translate_errors(self):
+            names = [name for name in _file_system().find(str(self)) if name.startswith(prefix)]
+            for name in names:
+                _file_system().cp_file(name, f"{target}/{name.removeprefix(prefix)}")
+            for name in names:
+                _file_system().rm_file(name)
 
     def names(self) -> list[str]:
         """The names directly below this path. A missing bucket is an error; a folder is not."""

@@ -2,15 +2,18 @@
 
 import contextlib
 import glob
+import itertools
 import json
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxrl.errors import InputError
+from jaxrl.storage.failures import explaining
 from jaxrl.storage.gcs import GcsPath
 
 Location = Path | GcsPath
@@ -42,11 +45,20 @@ def locate_workdir(path: str | os.PathLike[str]) -> Location:
     if os.fspath(path).startswith("gs:/") and not os.fspath(path).startswith(BUCKET_PREFIX):
         raise InputError(f"{path} lacks a slash, which pathlib drops; give gs:// paths as text.")
     location = locate(path)
-    return location.absolute() if isinstance(location, Path) else location
+    if isinstance(location, GcsPath):
+        return location
+    # TensorStore, which reads and writes the checkpoints, refuses a path with "..".
+    return location.resolve() if ".." in location.parts else location.absolute()
 
 
 def is_in_bucket(path: Location) -> bool:
     return isinstance(path, GcsPath)
+
+
+def is_same_place(first: Location, second: Location) -> bool:
+    if isinstance(first, Path) and isinstance(second, Path):
+        return first.resolve() == second.resolve()
+    return str(first) == str(second)
 
 
 def names_in(folder: Location) -> list[str]:
@@ -54,6 +66,21 @@ def names_in(folder: Location) -> list[str]:
     if isinstance(folder, GcsPath):
         return folder.names()
     return sorted(os.listdir(folder)) if folder.is_dir() else []
+
+
+def unused_path(folder: Location, name: str) -> Location:
+    """A path in the folder with this name, and a number after it if the name is taken."""
+    taken = set(names_in(folder))
+    names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+    return folder / next(candidate for candidate in names if candidate not in taken)
+
+
+def move_folder(folder: Location, target: Location) -> None:
+    if isinstance(folder, GcsPath):
+        folder.move_folder(GcsPath(target))
+    else:
+        target.parent.mkdir(exist_ok=True)
+        shutil.move(folder, target)
 
 
 def matching_files(pattern: Location) -> Sequence[Location]:
@@ -95,11 +122,13 @@ def read_or_nothing(path: Location) -> bytes:
 
 def read_json(path: Location) -> dict[str, Any]:
     """The object in a JSON file, or an empty one if there is no such file."""
-    try:
+    with explaining(f"Cannot read {path}"):
         if not path.is_file():
             return {}
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        text = path.read_bytes()
+    try:
+        content = json.loads(text)
+    except ValueError as error:
         raise InputError(f"Cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object.")

@@ -1,6 +1,7 @@
 """Where a workdir's files live: a file system, or a bucket, which can neither append nor lock."""
 
 import contextlib
+import errno
 import fcntl
 import functools
 import os
@@ -18,35 +19,65 @@ from jaxrl.storage.paths import BUCKET_PREFIX, Location, read_or_nothing
 RENEW_SECONDS = 3.0
 """A lease on a bucket's folder is renewed this often, and expires after four missed renewals."""
 _UPLOAD_SECONDS = 30.0
+_UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+"""How some mounts of Lustre, NFS and FUSE answer a call that they do not offer."""
 
 
 def _in_use(path: object) -> InputError:
     return InputError(f"Another run is using the workdir {path}.")
 
 
+def _flush_to_disk(file: IO[bytes]) -> None:
+    file.flush()
+    try:
+        os.fsync(file)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
 class DiskStore:
     """The files of a workdir on a file system."""
 
-    def __init__(self, path: Location) -> None:
+    def __init__(self, path: Location, warn: Callable[[str], None]) -> None:
         self._path = Path(path)
+        self._warn = warn
         self._lock: IO[str] | None = None
         self._unsynced: set[Path] = set()
 
     def acquire_lease(self) -> None:
         """Lock the folder. The kernel drops the lock however the process ends."""
         self._path.mkdir(parents=True, exist_ok=True)
-        self._lock = (self._path / ".lock").open("a")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise _in_use(self._path) from error
+        with contextlib.ExitStack() as unless_held:
+            lock = unless_held.enter_context((self._path / ".lock").open("a"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise _in_use(self._path) from error
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                self._warn(
+                    f"the file system of {self._path} cannot lock ({error.strerror}), so nothing "
+                    "keeps a second run out of this workdir"
+                )
+            unless_held.pop_all()
+        self.close()
+        self._lock = lock
 
     def append(self, name: str, data: bytes) -> None:
-        """Add to a file. The data is safe only after `sync`."""
+        """Add to a file, whole or not at all. The data is safe only after `sync`."""
         path = self._path / name
-        path.parent.mkdir(exist_ok=True)
-        with path.open("ab") as file:
-            file.write(data)
+        if path.parent != self._path:
+            path.parent.mkdir(exist_ok=True)
+        size = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("ab") as file:
+                file.write(data)
+        except OSError:
+            with contextlib.suppress(OSError):  # a resume drops a torn line too
+                os.truncate(path, size)
+            raise
         self._unsynced.add(path)
 
     def replace(self, name: str, data: bytes) -> None:
@@ -54,22 +85,34 @@ class DiskStore:
         target = self._path / name
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary = target.with_name(f".{target.name}.tmp")
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file)
-        temporary.replace(target)
+        try:
+            with temporary.open("wb") as file:
+                file.write(data)
+                _flush_to_disk(file)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
 
     def sync(self) -> None:
+        """Make the appended data safe. If the folder was removed or replaced, lock it anew."""
+        if not self._holds_lock():
+            self.acquire_lease()
         while self._unsynced:
             path = self._unsynced.pop()
             if path.exists():
                 with path.open("ab") as file:
-                    os.fsync(file)
+                    _flush_to_disk(file)
 
     def close(self) -> None:
         if self._lock:
             self._lock.close()
+
+    def _holds_lock(self) -> bool:
+        if self._lock:
+            with contextlib.suppress(FileNotFoundError):
+                held = os.fstat(self._lock.fileno())
+                return os.path.samestat(held, (self._path / ".lock").stat())
+        return False
 
 
 @functools.cache
@@ -140,14 +183,17 @@ class _Lease:
 class BucketStore:
     """The files of a workdir in a bucket.
 
-    Appends gather in memory, and whole files are uploaded in the background or by `sync`.
+    Appends gather in memory, and whole files are uploaded in the background or by `sync`. So an
+    outage matters only if it lasts until a checkpoint.
     """
 
     def __init__(self, path: Location) -> None:
         self._path = path
         self._lease = _Lease(path)
-        self._files: dict[str, bytearray] = {}
-        """The whole content of each file that has grown since its last upload."""
+        self._appended: dict[str, bytearray] = {}
+        """What each file has gained since its last upload."""
+        self._before_upload: dict[str, bytes] = {}
+        """What a file held before an upload that failed, and may have arrived all the same."""
         self._editing = threading.Lock()
         self._uploading = threading.Lock()
         self._closed = threading.Event()
@@ -178,9 +224,7 @@ class BucketStore:
         if self._lost.is_set():
             self.sync()  # raises
         with self._editing:
-            if name not in self._files:
-                self._files[name] = bytearray(read_or_nothing(self._path / name))
-            self._files[name] += data
+            self._appended.setdefault(name, bytearray()).extend(data)
 
     def replace(self, name: str, data: bytes) -> None:
         self.sync()
@@ -190,14 +234,21 @@ class BucketStore:
         """Upload what was appended, unless another run has taken the lease."""
         with self._uploading:
             if not self._lease.is_ours():
-                raise RunError(f"Another run has taken over {self._path} while this one stalled.")
+                raise RunError(
+                    f"Another run has taken over {self._path} while this one stalled, or the "
+                    "folder was removed."
+                )
             with self._editing:
-                contents = {name: bytes(content) for name, content in self._files.items()}
-            for name, content in contents.items():
-                (self._path / name).write_bytes(content)
+                additions = {name: bytes(data) for name, data in self._appended.items()}
+            for name, data in additions.items():
+                if name not in self._before_upload:
+                    self._before_upload[name] = read_or_nothing(self._path / name)
+                (self._path / name).write_bytes(self._before_upload[name] + data)
+                del self._before_upload[name]
                 with self._editing:
-                    if len(self._files[name]) == len(content):
-                        del self._files[name]
+                    del self._appended[name][: len(data)]
+                    if not self._appended[name]:
+                        del self._appended[name]
 
     def close(self) -> None:
         self._closed.set()

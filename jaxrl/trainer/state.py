@@ -9,6 +9,7 @@ from jaxrl.checkpoint.state import TrainerState, model_differences
 from jaxrl.errors import InputError
 from jaxrl.models.model import Model
 from jaxrl.models.network import Params
+from jaxrl.storage.failures import explaining
 from jaxrl.storage.paths import Location
 from jaxrl.trainer.optimizer import Optimizer
 
@@ -43,7 +44,8 @@ def save_state(folder: Location, state: TrainState, model: Model, optimizer: Opt
 
     def next_number() -> int:
         stored = read_state(folder)
-        is_run = (folder / "config.json").is_file() and (folder / "metrics.jsonl").is_file()
+        with explaining(f"Cannot save to {folder}"):
+            is_run = (folder / "config.json").is_file() and (folder / "metrics.jsonl").is_file()
         if is_run or (stored and format_v1.is_run(stored.content)):
             raise InputError(f"{folder} is the workdir of a run; save to another folder.")
         return stored.step + 1 if stored else 0
@@ -55,13 +57,9 @@ def save_state(folder: Location, state: TrainState, model: Model, optimizer: Opt
         optimizer=optimizer.identity,
         model=model.fingerprint,
     )
-    try:
-        manager = CheckpointManager(folder, keep=1)
-    except OSError as error:
-        raise InputError(f"Cannot save to {folder}: {error.strerror}.") from error
+    manager = CheckpointManager(folder, keep=1, hosts=model.hosts)
     manager.save(number, format_v1.encode_trainer(described), checkpoint_items(state, model))
     manager.wait()
-    manager.close()
 
 
 def find_state(

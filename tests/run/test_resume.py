@@ -163,12 +163,11 @@ def test_a_newer_format_is_refused(fake_train, options, copy):
         fake_train(**options)
 
 
-def test_a_damaged_checkpoint_is_named_and_no_record_is_lost(train, options, real_copy):
-    shutil.rmtree(real_copy.path / "checkpoints" / "4" / "weights")
-    before = real_copy.contents()
-    with pytest.raises(InputError, match=r"Cannot read the checkpoint .*checkpoints/4"):
-        train(**options | {"run__max_epochs": 3})
-    assert real_copy.contents() == before
+def test_a_real_run_goes_back_from_a_damaged_checkpoint(train, options, real_unbroken, real_copy):
+    rewind(real_copy, 3)
+    shutil.rmtree(real_copy.path / "checkpoints" / "3" / "optimizer")
+    assert_identical(train(**options), real_unbroken)
+    assert (real_copy.path / "damaged" / "checkpoint-3" / "weights").is_dir()
 
 
 def test_a_folder_of_something_else_is_not_overwritten(fake_train, tmp_path):
@@ -179,7 +178,7 @@ def test_a_folder_of_something_else_is_not_overwritten(fake_train, tmp_path):
 
 def test_a_failed_restore_is_not_blamed_on_the_checkpoint(train, options, real_copy, monkeypatch):
     lost_peer = mock.Mock(side_effect=ValueError("UNKNOWN: Connection closed by peer"))
-    monkeypatch.setattr("orbax.checkpoint.Checkpointer.restore", lost_peer)
+    monkeypatch.setattr("orbax.checkpoint.PyTreeCheckpointHandler.restore", lost_peer)
     with pytest.raises(ValueError, match="closed by peer") as raised:
         train(**options | {"run__max_epochs": 3})
     assert not isinstance(raised.value, InputError)

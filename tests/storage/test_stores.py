@@ -10,6 +10,7 @@ import jaxrl
 from jaxrl.config.parse import parse
 from jaxrl.errors import InputError, RunError
 from jaxrl.storage import stores
+from jaxrl.storage.gcs import GcsPath
 from jaxrl.storage.paths import locate
 from jaxrl.storage.stores import BucketStore
 from tests import helpers
@@ -41,6 +42,27 @@ def test_appends_continue_what_an_earlier_run_uploaded(leased_store, storage):
         store.append("log", b"-")
         store.close()
     assert {k: v[0] for k, v in storage.objects.items()} == {"run/log": b"1\n2\n-3\n-"}
+
+
+@pytest.mark.usefixtures("no_backoff")
+def test_records_outlast_an_outage_and_arrive_once(leased_store, storage):
+    store = leased_store()
+    store.append("log", b"1")
+    store.sync()
+    with mock.patch.object(storage, "outage", 503):
+        store.append("log", b"2")
+        with pytest.raises(RunError, match="A request for gs://bucket/run"):
+            store.sync()
+
+    def lose_the_reply(path, data):
+        storage.put("run/log", data)
+        raise RunError("no reply")
+
+    with mock.patch.object(GcsPath, "write_bytes", lose_the_reply), pytest.raises(RunError):
+        store.sync()
+    store.append("log", b"3")
+    store.sync()
+    assert storage.objects["run/log"][0] == b"123"
 
 
 def test_a_live_lease_refuses_a_second_run_and_stays(leased_store, storage):

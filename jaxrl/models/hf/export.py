@@ -16,10 +16,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 from safetensors.numpy import save
 
-from jaxrl.errors import InputError
+from jaxrl.checkpoint.folders import remove_folder
+from jaxrl.errors import InputError, RunError
 from jaxrl.models import lora
 from jaxrl.models.hf.hub import copy_description
 from jaxrl.models.network import Network, Params
+from jaxrl.storage.failures import explaining
 from jaxrl.storage.paths import Location, is_in_bucket, locate, names_in, read_json
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ SHARD_BYTES = 2 * 2**30
 """The size of one file. Only one file's parameters are in a host's memory at a time."""
 DTYPES = ("bfloat16", "float16", "float32")
 _CONFIG_FILES = ("config.json", lora.CONFIG_FILE)
+_SCRATCH_PREFIX = ".export-"
 
 ReadParams = Callable[[Sequence[str]], Params]
 """Gives the parameters of some names, which are all the base's or all the adapter's."""
@@ -74,26 +77,33 @@ def merged_params(network: Network, read: ReadParams, names: Sequence[str]) -> P
 
 @contextlib.contextmanager
 def _reporting_errors(output: Location) -> Iterator[None]:
-    try:
+    with explaining(f"Cannot export to {output}"):
         yield
-    except OSError as error:
-        raise InputError(f"Cannot export to {output}: {error}") from error
 
 
 @contextlib.contextmanager
 def _staged(output: Location) -> Iterator[Location]:
     """The folder to write to. A model loads only once it has its config, which comes last."""
-    if output.is_file() or set(names_in(output)) - {"checkpoints"}:  # `Trainer.save` writes that
+    if output.is_file() or _foreign_names(output):
         raise InputError(f"{output} is not an empty folder; nothing was written.")
     if is_in_bucket(output):
-        yield output
+        try:
+            yield output
+        except BaseException:  # What is left would make the next try refuse the folder.
+            with contextlib.suppress(OSError, RunError):
+                for name in _foreign_names(output):
+                    if (output / name).is_file():
+                        (output / name).unlink()
+                    else:
+                        remove_folder(output / name)
+            raise
         return
     # The files are staged inside the output, which may be a link or a mount and so must stay.
     target = Path(str(output))
     is_new = not target.exists()
     target.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=target) as scratch:
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=target) as scratch:
             yield locate(scratch)
             files = sorted(Path(scratch).iterdir(), key=lambda file: file.name in _CONFIG_FILES)
             for file in files:
@@ -101,6 +111,12 @@ def _staged(output: Location) -> Iterator[Location]:
     finally:
         if is_new and not any(target.iterdir()):
             target.rmdir()
+
+
+def _foreign_names(output: Location) -> list[str]:
+    """What the folder holds, but for the saves of `Trainer.save` and a killed export's scratch."""
+    names = (name for name in names_in(output) if name not in ("", "checkpoints"))
+    return [name for name in names if not name.startswith(_SCRATCH_PREFIX)]
 
 
 def _adapter_files(model: Model, read: ReadParams, dtype: str) -> _Files:
