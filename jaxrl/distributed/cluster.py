@@ -1,9 +1,10 @@
-"""The start-up of a job with several processes: detecting the others, and connecting to them.
+"""A job with several processes: detecting the others, connecting to them, and leaving them.
 
 Only the environment and the machine's own devices decide. JAX's detection is never left to search,
 as it may ask a metadata server.
 """
 
+import atexit
 import contextlib
 import glob
 import os
@@ -11,21 +12,24 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import cloud_tpu_init
+from jax._src import api, cloud_tpu_init
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, RunError
 
 _GPU_FILES = "/dev/nvidia[0-9]*"
+_ADDRESSES = "TPU_PROCESS_ADDRESSES"
+_ADDRESSES_PATH = "TPU_PROCESS_ADDRESSES_PATH"
 
 
 def detect(env: Mapping[str, str]) -> dict[str, Any] | None:
     """Arguments for `jax.distributed.initialize`, or None for a lone process."""
     platforms = env.get("JAX_PLATFORMS") or "tpu"
     if cloud_tpu_init.running_in_cloud_tpu_vm and "tpu" in platforms:
-        hosts = env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES")
+        hosts = _addresses_in_file(env) or env.get(_ADDRESSES) or env.get("TPU_WORKER_HOSTNAMES")
         if hosts:
             alone = "," not in hosts and int(env.get("MEGASCALE_NUM_SLICES") or 1) == 1
             return None if alone else {"cluster_detection_method": "gketpu"}
@@ -52,6 +56,20 @@ def detect(env: Mapping[str, str]) -> dict[str, Any] | None:
         "process_id": int(rank),
         "local_device_ids": _local_gpus(env, local_rank, local_count),
     }
+
+
+def _addresses_in_file(env: Mapping[str, str]) -> str | None:
+    """The addresses of a TPU slice's processes, if the environment names a file that has them."""
+    path = env.get(_ADDRESSES_PATH)
+    if not path:
+        return None
+    try:
+        addresses = Path(path).read_text().strip()
+    except OSError as error:  # The platform writes the file, so it may yet come.
+        raise RunError(f"Cannot read {_ADDRESSES_PATH}={path}: {error.strerror}.") from error
+    if not addresses:
+        raise RunError(f"The file {_ADDRESSES_PATH}={path} is empty.")
+    return addresses
 
 
 def _local_gpus(env: Mapping[str, str], local_rank: int, local_count: int) -> list[int]:
@@ -92,6 +110,10 @@ def join(address: str | None, count: int | None, index: int | None, heartbeat_se
     jax.config.update("jax_enable_preemption_service", False)
     if address and address.startswith(("127.", "localhost:", "[::1]")):
         options["coordinator_bind_address"] = address
+    if options["cluster_detection_method"] == "gketpu" and (
+        addresses := _addresses_in_file(os.environ)
+    ):
+        os.environ[_ADDRESSES] = addresses  # Before 0.12.2, JAX does not read the file.
     if address and "num_processes" in options:
         options["cluster_detection_method"] = "deactivate"
     if options["cluster_detection_method"] == "ompi" and "OMPI_MCA_orte_hnp_uri" not in os.environ:
@@ -99,13 +121,24 @@ def join(address: str | None, count: int | None, index: int | None, heartbeat_se
             "Open MPI 5 does not say where process 0 runs; give --coordinator_address=HOST:PORT."
         )
     with _waiting():
-        jax.distributed.initialize(
-            address,
-            heartbeat_timeout_seconds=heartbeat_seconds,
-            shutdown_timeout_seconds=heartbeat_seconds,
-            **options,
-        )
+        jax.distributed.initialize(address, heartbeat_timeout_seconds=heartbeat_seconds, **options)
     return jax.process_count() > 1
+
+
+def leave(seconds: float) -> None:
+    """Disconnect together with the other processes, or give up on them after `seconds`.
+
+    Until they have all disconnected, the end of one aborts the others, and their exit statuses are
+    lost. So does JAX's own limit on this wait, of 300 seconds.
+    """
+    if not jax.distributed.is_initialized():
+        return
+    sys.stdout.flush()
+    waiting = threading.Thread(target=jax.distributed.shutdown, daemon=True)
+    waiting.start()
+    waiting.join(seconds)
+    if waiting.is_alive():
+        atexit.unregister(api.clean_up)  # It would wait for them again.
 
 
 @contextlib.contextmanager

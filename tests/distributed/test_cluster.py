@@ -1,8 +1,13 @@
+import os
+from unittest import mock
+
 import jax
 import pytest
 from jax._src import cloud_tpu_init
+from jax._src.clusters.cloud_tpu_cluster import GkeTpuCluster
 
 from jaxrl.distributed import cluster
+from jaxrl.errors import RunError
 from tests import helpers
 
 SLURM = {
@@ -71,3 +76,31 @@ def test_a_lone_process_never_starts_the_distributed_runtime(monkeypatch):
 def test_an_open_mpi_that_names_no_launcher_is_asked_for_an_address(fork, tmp_path):
     process = fork("train", f"--workdir={tmp_path}", env=OMPI)
     assert "give --coordinator_address" in helpers.finish(process, 2)[1]
+
+
+def test_a_short_heartbeat_does_not_shorten_the_wait_at_the_end():
+    with mock.patch.object(cluster, "jax", **{"process_count.return_value": 2}) as fake:
+        cluster.join("127.0.0.1:1", 2, 0, heartbeat_seconds=6)
+    options = fake.distributed.initialize.call_args.kwargs
+    assert options["heartbeat_timeout_seconds"] == 6
+    assert "shutdown_timeout_seconds" not in options
+
+
+def test_a_file_of_tpu_addresses_comes_first_and_reaches_jax(monkeypatch, tmp_path):
+    monkeypatch.setattr(cloud_tpu_init, "running_in_cloud_tpu_vm", True)
+    file = tmp_path / "addresses"
+    env = {"TPU_PROCESS_ADDRESSES_PATH": str(file), "TPU_PROCESS_ADDRESSES": "a:1"}
+    with pytest.raises(RunError, match="Cannot read TPU_PROCESS_ADDRESSES_PATH"):
+        cluster.detect(env)
+    file.write_text("\n")
+    with pytest.raises(RunError, match="is empty"):
+        cluster.detect(env)
+    file.write_text("a:1\n")
+    assert cluster.detect(env | {"TPU_PROCESS_ADDRESSES": "a:1,b:1"}) is None
+
+    file.write_text(" a:1,b:1\n")
+    with mock.patch.dict(os.environ, env, clear=True), mock.patch.object(cluster, "jax") as fake:
+        fake.process_count.return_value = 2
+        assert cluster.join(None, None, None, 20)
+        assert GkeTpuCluster._get_worker_list_in_slice() == ["a:1", "b:1"]
+    assert fake.distributed.initialize.call_args.kwargs["cluster_detection_method"] == "gketpu"

@@ -12,7 +12,7 @@ from tests.helpers import Folder, finish, finish_all, flags, wait_for, write_row
 pytestmark = [pytest.mark.pod, pytest.mark.usefixtures("shared_programs", "inline_rewards")]
 
 SAMPLES_PER_STEP = 12
-# Only a hang reaches this. JAX's own heartbeat of 100 s would.
+# Only a hang reaches this. The default heartbeat of 300 s would.
 NO_HANG = 90
 
 
@@ -98,6 +98,38 @@ def test_a_dead_or_failing_host_ends_the_other_and_no_bit_changes(
     helpers.assert_identical(Folder(workdir), unbroken)
 
 
+def test_a_leader_that_is_late_and_a_host_that_is_stuck_both_exit_75(fork_hosts, tmp_path):
+    """The leader waits for Weights & Biases for longer than a host that ends alone would wait."""
+    (tmp_path / "config.py").write_text(
+        """
+import atexit, signal, sys, threading, time, unittest.mock
+from jaxrl.cli import shutdown
+from jaxrl.metrics import wandb_writer
+from jaxrl.run import lifecycle
+
+wandb_writer._CLOSE_SECONDS = 3
+shutdown.GRACE_SECONDS = 0.3
+sys.modules["wandb"] = unittest.mock.MagicMock(__spec__="wandb")
+sys.modules["wandb"].init.side_effect = lambda **_: time.sleep(600)
+threading.Thread(target=time.sleep, args=(600,)).start()
+atexit.register(print, "the handler ran")
+
+def stop_at_once(run_steps=lifecycle.run_steps, **parts):
+    signal.raise_signal(signal.SIGTERM)
+    return run_steps(**parts)
+
+lifecycle.run_steps = stop_at_once
+
+def get_config():
+    return {"log": {"wandb_project": "unreachable"}}
+"""
+    )
+    arguments = f"--workdir={tmp_path}/run", f"--config={tmp_path}/config.py", *flags()
+    ends = finish_all(fork_hosts(2, "train", *arguments), 75)
+    assert "no answer in 3 s" in ends[0][1]
+    assert [out for out, _ in ends] == ["the handler ran\n"] * 2
+
+
 @pytest.mark.slow
 def test_a_run_in_a_bucket_survives_a_kill(launch, stalled, unbroken, options, storage, tmp_path):
     with open(options["data__train"], "rb") as file:
@@ -121,6 +153,7 @@ def test_a_run_in_a_bucket_survives_a_kill(launch, stalled, unbroken, options, s
         ("--workdir={}/elsewhere", "do not share the workdir"),
         ("--config=nowhere.py", "On process 1: The config file nowhere.py does not exist"),
         ("--config.run.seed=1", "Processes 0 and 1 differ in run.seed"),
+        ("--config.algorithm.teacher_path=x", "differ in algorithm.teacher_path"),
         ("--config.data.eval=nowhere", "On process 1: No data file matches nowhere"),
     ],
 )
