@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl.checkpoint.state import Fingerprint, RunIdentity, RunState, TrainerState
+from jaxrl.checkpoint.state import Fingerprint, HubCommit, RunIdentity, RunState, TrainerState
 from jaxrl.config.parse import parse
 from jaxrl.errors import InputError
 from jaxrl.types import (
@@ -104,6 +104,8 @@ def encode_run(state: RunState) -> dict[str, Any]:
             "planned_updates": identity.planned_updates,
             "model": state.trainer.model,
             "data": {"rows": identity.data_rows, "fingerprint": identity.data_fingerprint},
+            **_encode_commit("hub", identity.hub_commit),
+            **_encode_commit("teacher_hub", identity.teacher_hub_commit),
         },
         "judges": state.scoring_digest,
         "teacher": state.teacher,
@@ -122,11 +124,26 @@ def decode_run(stored: Json) -> RunState:
             planned_updates=origin["planned_updates"],
             data_rows=origin["data"]["rows"],
             data_fingerprint=origin["data"]["fingerprint"],
+            hub_commit=_decode_commit(origin.get("hub")),
+            teacher_hub_commit=_decode_commit(origin.get("teacher_hub")),
         ),
         scoring_digest=stored.get("judges", ""),
         teacher=stored.get("teacher"),
         collector=stored["collector"],
     )
+
+
+def _encode_commit(key: str, commit: HubCommit | None) -> dict[str, Any]:
+    """The key is absent if no commit is known, as for a model in a folder."""
+    if commit is None:
+        return {}
+    return {key: {"name": commit.name, "revision": commit.revision, "commit": commit.commit}}
+
+
+def _decode_commit(stored: Json | None) -> HubCommit | None:
+    if stored is None:
+        return None
+    return HubCommit(name=stored["name"], revision=stored["revision"], commit=stored["commit"])
 
 
 def encode_model(

@@ -22,6 +22,19 @@ class TrainerState:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HubCommit:
+    """The commit that a revision of a model on the hub stood for when it was first asked for."""
+
+    name: str
+    revision: str
+    commit: str
+
+    def answers(self, name: str, revision: str | None) -> bool:
+        """Whether these settings ask for this commit. With no revision, any of the model's does."""
+        return name == self.name and (revision or self.revision) in (self.revision, self.commit)
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunIdentity:
     """What is settled when a run first starts."""
 
@@ -31,6 +44,9 @@ class RunIdentity:
     """The default length of the learning-rate schedule."""
     data_rows: int
     data_fingerprint: str
+    hub_commit: HubCommit | None = None
+    """The commit of the model, if that came from the hub."""
+    teacher_hub_commit: HubCommit | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

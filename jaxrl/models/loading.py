@@ -12,7 +12,7 @@ import jax
 from jaxrl.checkpoint import format_v1
 from jaxrl.checkpoint.manager import restore_items
 from jaxrl.checkpoint.ref import CheckpointRef, checkpoint_named_by, first_model
-from jaxrl.checkpoint.state import Fingerprint, model_differences
+from jaxrl.checkpoint.state import Fingerprint, HubCommit, model_differences
 from jaxrl.config.keywords import parse_keywords, settings_of
 from jaxrl.config.schema import MeshConfig, ModelConfig
 from jaxrl.distributed.compilation import configure_cache
@@ -25,6 +25,7 @@ from jaxrl.models.hf.load import TensorFiles, base_tensors
 from jaxrl.models.lora import adapter_tensors
 from jaxrl.models.model import AbstractParams, Model
 from jaxrl.models.network import Params
+from jaxrl.models.revision import choose_commit, inherited_commit
 from jaxrl.storage.paths import Location, locate
 
 
@@ -32,9 +33,10 @@ def load_model(path: str | os.PathLike[str], *, trainable: bool = True, **settin
     """Open a model and check its files. Its parameters are read when a `Trainer` first needs them.
 
     `path` is a Hugging Face folder, a hub name, or a run's workdir or checkpoint. The keywords are
-    the settings of the `model` and `mesh` sections, such as `lora_rank` or `tensor`, and the `seed`
-    of random parameters. A model that is not `trainable`, such as a teacher, is held in the compute
-    type and not in float32. On several hosts, call `jax.distributed.initialize` first.
+    the settings of the `model` and `mesh` sections, such as `revision`, `lora_rank` or `tensor`,
+    and the `seed` of random parameters. A model that is not `trainable`, such as a teacher, is held
+    in the compute type and not in float32. On several hosts, call `jax.distributed.initialize`
+    first.
     """
     accepted = [*settings_of("model", "mesh"), "run.seed"]
     config = parse_keywords("load_model", settings | {"path": path}, accepted)
@@ -62,11 +64,13 @@ def open_model(
     date: datetime.date,
     trainable: bool = True,
     from_checkpoint: bool = False,
+    stored_commit: HubCommit | None = None,
 ) -> Model:
     """Read a model's small files, so that a mistake does not wait for the download of the rest.
 
     `date` is the day that the chat template sees. `from_checkpoint` says that the trained
     parameters will come from a checkpoint, so that their starting values are not needed.
+    `stored_commit` is the one that the run has used so far.
     """
     path = first_model(settings.path)
     if path != settings.path and settings.random_weights:
@@ -74,7 +78,11 @@ def open_model(
             f"model.random_weights would discard what the run in {settings.path} learned; "
             "set it to false."
         )
-    folder = find_folder(path, with_weights=False)
+    if not (stored_commit or from_checkpoint):
+        stored_commit = inherited_commit(settings.path, hosts)
+    hub_commit = choose_commit(settings, stored_commit, hosts)
+    revision = hub_commit.commit if hub_commit else None
+    folder = find_folder(path, with_weights=False, revision=revision)
     spec = read_config(folder)
     return Model(
         spec=spec,
@@ -83,7 +91,7 @@ def open_model(
         mesh_settings=mesh_settings,
         devices=jax.devices(),
         hosts=hosts,
-        files=_StartingFiles(folder, mesh_settings, from_checkpoint),
+        files=_StartingFiles(folder, hub_commit, mesh_settings, from_checkpoint),
         seed=seed,
         trainable=trainable,
     )
@@ -102,9 +110,18 @@ class TrainedModel:
         checkpoint: CheckpointRef,
     ) -> None:
         self._checkpoint = checkpoint
-        date = datetime.date.fromisoformat(checkpoint.state.identity.date)
+        identity = checkpoint.state.identity
+        stored = checkpoint.state.config.model
+        if settings.path != stored.path and settings.revision == stored.revision:
+            settings = dataclasses.replace(settings, revision=None)  # It was the other path's.
         self.model = open_model(
-            settings, mesh_settings, hosts, seed=seed, date=date, from_checkpoint=True
+            settings,
+            mesh_settings,
+            hosts,
+            seed=seed,
+            date=datetime.date.fromisoformat(identity.date),
+            from_checkpoint=True,
+            stored_commit=identity.hub_commit,
         )
         differences = model_differences(checkpoint.state.trainer.model, self.model.fingerprint)
         if differences:
@@ -161,8 +178,15 @@ class _CheckpointAsBase:
 class _StartingFiles:
     """The files of one model. Those of the parameters are opened when they are first needed."""
 
-    def __init__(self, folder: Location, mesh_settings: MeshConfig, from_checkpoint: bool) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        hub_commit: HubCommit | None,
+        mesh_settings: MeshConfig,
+        from_checkpoint: bool,
+    ) -> None:
         self.folder = folder
+        self.hub_commit = hub_commit
         self._mesh_settings = mesh_settings
         self._from_checkpoint = from_checkpoint
         self._is_open = False
@@ -197,7 +221,8 @@ class _StartingFiles:
             if checkpoint:
                 self._base = _CheckpointAsBase(checkpoint, self._mesh_settings, model.hosts)
             else:
-                folder = find_folder(settings.path, with_weights=True)
+                revision = self.hub_commit.commit if self.hub_commit else None
+                folder = find_folder(settings.path, with_weights=True, revision=revision)
                 self._base = base_tensors(folder, model.network)
         if settings.lora_path and not self._from_checkpoint:
             self._adapter = adapter_tensors(locate(settings.lora_path), model.network)

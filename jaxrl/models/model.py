@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jaxrl.checkpoint.state import Fingerprint
+from jaxrl.checkpoint.state import Fingerprint, HubCommit
 from jaxrl.config.schema import MeshConfig, ModelConfig
+from jaxrl.distributed.fallback import cpu_fallback_warning
 from jaxrl.distributed.heap import release_freed_memory
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.distributed.mesh import platform, sampling_mesh, training_mesh
@@ -46,6 +47,8 @@ class ModelFiles(Protocol):
 
     folder: Location
     """The Hugging Face folder that has the config and the tokenizer."""
+    hub_commit: HubCommit | None
+    """The commit that the folder holds, if it came from the hub."""
 
     def load(self, model: "Model", abstract: AbstractParams) -> Params: ...
 
@@ -231,9 +234,12 @@ class Model:
     def check_kernels(self, warn: Callable[[str], None], *, samples: bool = True) -> None:
         """Replace a kernel that is wrong on any host by the reference. All hosts call this.
 
-        A CPU's kernels are plain XLA, which the tests cover.
+        A CPU's kernels are plain XLA, which the tests cover. There the one thing to warn of is an
+        accelerator that JAX could not use.
         """
         if platform(self.mesh) == "cpu":
+            if warning := cpu_fallback_warning():
+                warn(warning)
             return
         spec = self.spec
         heads = Heads(

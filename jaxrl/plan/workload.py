@@ -18,10 +18,11 @@ from jaxrl.config.schema import Config, ModelConfig, Paths
 from jaxrl.data.prompts import read_source
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import InputError, RunError
-from jaxrl.models.hf.hub import find_folder, is_hub_name, read_config, read_tokenizer
+from jaxrl.models.hf.hub import find_folder, is_on_hub, read_config, read_tokenizer
 from jaxrl.models.lora import read_lora
 from jaxrl.models.model import Model, Vocabulary
 from jaxrl.models.network import Network
+from jaxrl.models.revision import check_revision, inherited_commit
 from jaxrl.models.spec import ModelSpec
 from jaxrl.run import build
 from jaxrl.run.prepare import with_decay_length
@@ -51,13 +52,13 @@ class Workload:
         read_lora(config.model)
         self.config = config
         self.notes: list[str] = []
-        folder = self._find_model(config.model.path)
+        folder = self._find_model(config.model)
         self.spec = read_config(folder)
         self._teacher: tuple[ModelConfig, ModelSpec] | None = None
         teacher_settings = build.teacher_settings(config)
         if teacher_settings:
             with build.about_the_teacher():
-                teacher_spec = read_config(self._find_model(teacher_settings.path))
+                teacher_spec = read_config(self._find_model(teacher_settings))
             self._teacher = (teacher_settings, teacher_spec)
         self.limits = build.token_limits(config, self.spec)
         self._tokenizer = None
@@ -145,13 +146,20 @@ class Workload:
                 f"with no {missing}, each prompt counts as {limit} tokens (data.max_prompt_tokens)"
             )
 
-    def _find_model(self, path: str | None) -> Location:
-        path = first_model(path)
+    def _find_model(self, settings: ModelConfig) -> Location:
+        check_revision(settings)
+        path = first_model(settings.path)
+        inherited = inherited_commit(settings.path, HostGroup())
+        revision = inherited.commit if inherited else settings.revision
+        shipped = locate_on_disk("example:shapes") / (path or "")
+        is_shipped = is_on_hub(path) and (shipped / "config.json").is_file()
         try:
-            return find_folder(path, with_weights=False)
+            return find_folder(path, with_weights=False, revision=revision, retries=not is_shipped)
         except (InputError, RunError):
-            shipped = locate_on_disk("example:shapes") / (path or "")
-            if not (path and is_hub_name(path) and (shipped / "config.json").is_file()):
+            if not is_shipped:
                 raise
-        self.notes.append(f"the hub did not supply {path}, so this uses the shape that jaxrl ships")
+        wanted = f"{path} at the revision {revision}" if revision else path
+        self.notes.append(
+            f"the hub did not supply {wanted}, so this uses the shape that jaxrl ships"
+        )
         return shipped

@@ -24,6 +24,7 @@ from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.distill import Distillation, check_same_tokens
 from jaxrl.algorithms.policy_gradient import PolicyGradient
 from jaxrl.algorithms.sft import SupervisedFineTuning
+from jaxrl.checkpoint.state import HubCommit
 from jaxrl.config.parse import flatten
 from jaxrl.config.resolve import ResolvedConfig
 from jaxrl.config.schema import Config, ModelConfig, Paths
@@ -147,14 +148,24 @@ def about_the_teacher() -> Iterator[None]:
         raise type(error)(f"algorithm.teacher_path: {cause}") from error
 
 
-def open_teacher(config: Config, student: Model, warn: Callable[[str], None]) -> Model | None:
+def open_teacher(
+    config: Config, student: Model, stored_commit: HubCommit | None, warn: Callable[[str], None]
+) -> Model | None:
     settings = teacher_settings(config)
     if settings is None:
         return None
     mesh = dataclasses.replace(config.mesh, sampler_tensor=None)
     today = datetime.date.today()
     with about_the_teacher():
-        teacher = open_model(settings, mesh, student.hosts, seed=0, date=today, trainable=False)
+        teacher = open_model(
+            settings,
+            mesh,
+            student.hosts,
+            seed=0,
+            date=today,
+            trainable=False,
+            stored_commit=stored_commit,
+        )
         check_same_tokens(teacher.tokenizer, student.tokenizer)
         teacher.check_files()
     teacher.check_kernels(warn, samples=False)

@@ -38,8 +38,12 @@ def describe_run(config: ResolvedConfig, engine: Engine) -> dict[str, Any]:
     sampler = engine.sampler
     limits = token_limits(config, model.spec)
     shape = engine.trainer.sizer.expected_shapes[-1]
+    # If the run starts from another, its commit is that run's setting and not its own.
+    commit = model.files.hub_commit
+    is_own_commit = commit and commit.name == config.model.path
     chosen = {
         "run.max_epochs": config.run.epoch_limit,
+        "model.revision": commit.commit if commit and is_own_commit else None,
         "model.dtype": model.dtype,
         "data.max_prompt_tokens": limits.row_tokens,
         "rollout.max_context_tokens": limits.episode_tokens or config.rollout.max_context_tokens,

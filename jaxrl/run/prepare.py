@@ -55,11 +55,19 @@ def prepare(
     date = saved.identity.date if saved else hosts.broadcast(lambda: str(datetime.date.today()))
     rewards = build.open_rewards(config, stack)
     day = datetime.date.fromisoformat(date)
-    model = open_model(config.model, config.mesh, hosts, seed=config.run.seed, date=day)
+    # Hosts open each model together, so they must first agree on which models there are.
+    check_hosts_agree(
+        config, {"algorithm.teacher_path": bool(build.teacher_settings(config))}, hosts
+    )
+    commit = saved.identity.hub_commit if saved else None
+    teacher_commit = saved.identity.teacher_hub_commit if saved else None
+    model = open_model(
+        config.model, config.mesh, hosts, seed=config.run.seed, date=day, stored_commit=commit
+    )
     prompts = build.read_prompts(config, config.data.train, model.spec, model.tokenizer)
     eval_sets = build.read_eval_sets(config, model)
     model.check_kernels(progress.warn)
-    teacher = build.open_teacher(config, model, progress.warn)
+    teacher = build.open_teacher(config, model, teacher_commit, progress.warn)
 
     source = build.build_prompt_source(config, prompts)
     identity = RunIdentity(
@@ -67,6 +75,9 @@ def prepare(
         planned_updates=saved.identity.planned_updates if saved else _planned(config, source),
         data_rows=len(prompts),
         data_fingerprint=prompts.fingerprint,
+        # A resume from a copy on disk keeps the commits, for a later one from the hub.
+        hub_commit=model.files.hub_commit or commit,
+        teacher_hub_commit=(teacher.files.hub_commit if teacher else None) or teacher_commit,
     )
     config = with_decay_length(config, identity.planned_updates)
     collector = Collector(source, config, load_filter(config.rollout.group_filter, hosts))

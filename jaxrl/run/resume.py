@@ -61,7 +61,14 @@ def check_resume(saved: RunState, now: RunState) -> list[str]:
     refused = [changes[name] for name in _FIXED if name in changes]
     if saved.config.algorithm.supervised != now.config.algorithm.supervised:
         refused.append(f"{changes['algorithm.name']}; give this workdir as a new run's model.path")
-    refused += model_differences(saved.trainer.model, now.trainer.model)
+    differences = model_differences(saved.trainer.model, now.trainer.model)
+    refused += differences
+    commit = now.identity.hub_commit
+    if differences and commit and commit != saved.identity.hub_commit:
+        refused.append(
+            f"model.revision: {commit.revision} is now the commit {commit.commit}; set it to the "
+            "commit that the run began with"
+        )
     if "algorithm.teacher_path" not in changes and saved.teacher != now.teacher:
         refused.append(
             "algorithm.teacher_path holds another model than before; to go on with that one, or "

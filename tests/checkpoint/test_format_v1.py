@@ -24,7 +24,12 @@ pytestmark = pytest.mark.usefixtures("shared_programs")
 STORED = helpers.ROOT / "tests" / "stored"
 KINDS = ["carried_groups", "unfinished_episode", "lora", "custom_optimizer", "sft"]
 # The settings that are newer than the stored runs.
-ADDED_SETTINGS = ["rollout.cache_tokens_per_replica"]
+ADDED_SETTINGS = [
+    "model.revision",
+    "reward.arguments",
+    "rollout.cache_tokens_per_replica",
+    "rollout.limit_reward",
+]
 
 
 def field_names(kind):
