@@ -11,31 +11,37 @@ from jaxrl.models.rope import RopeScaling, read_scaling
 
 # Settings that do not change what the model computes. Dropout is never applied.
 _IRRELEVANT = {
-    "architectures",
-    "attention_dropout",
-    "attn_implementation",
-    "bos_token_id",
-    "gradient_checkpointing",
-    "max_length",
-    "output_attentions",
-    "output_hidden_states",
-    "return_dict",
-    "cache_implementation",
-    "dtype",
-    "eos_token_id",
-    "is_llama_config",
-    "pad_token_id",
-    "pretraining_tp",
-    "sliding_window_size",
-    "torch_dtype",
-    "transformers.js_config",
-    "transformers_version",
-    "unsloth_fixed",
-    "unsloth_version",
-    "use_cache",
+    # Who wrote the file, and how transformers runs the model.
+    *("architectures", "transformers_version", "transformers.js_config", "is_llama_config"),
+    *("unsloth_fixed", "unsloth_version", "dtype", "torch_dtype", "use_bfloat16", "torchscript"),
+    *("attn_implementation", "cache_implementation", "use_cache", "gradient_checkpointing"),
+    *("chunk_size_feed_forward", "pretraining_tp", "sliding_window_size", "attention_dropout"),
+    *("output_attentions", "output_hidden_states", "return_dict", "tf_legacy_loss"),
+    "is_decoder",  # These families attend causally whatever it says.
+    # The tokenizer.
+    *("bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id", "decoder_start_token_id"),
+    *("prefix", "tokenizer_class"),
+    # The heads of other tasks, whose tensors would be refused.
+    *("id2label", "label2id", "num_labels", "problem_type"),
+    *("finetuning_task", "task_specific_params"),
+    # The defaults of `generate`, which transformers 4 keeps here too.
+    *("max_length", "min_length", "do_sample", "temperature", "top_k", "top_p", "typical_p"),
+    *("num_beams", "num_beam_groups", "early_stopping", "num_return_sequences"),
+    *("diversity_penalty", "length_penalty", "repetition_penalty"),
+    *("exponential_decay_length_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "remove_invalid_values"),
+    *("forced_bos_token_id", "forced_eos_token_id", "output_scores", "return_dict_in_generate"),
 }
 # Settings of which only this value is implemented, in every family.
-_FIXED = {"rope_interleaved": False, "partial_rotary_factor": 1.0}
+_FIXED: dict[str, Any] = {
+    "add_cross_attention": False,
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "partial_rotary_factor": 1.0,
+    "pruned_heads": {},
+    "rope_interleaved": False,
+    "tie_encoder_decoder": False,
+}
 _REQUIRED = (
     "vocab_size",
     "hidden_size",

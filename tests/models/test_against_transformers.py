@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -51,6 +52,15 @@ def save_tiny(name, folder):
     model.save_pretrained(folder, max_shard_size="20KB")
     shutil.copy(locate("example:reverse/tokenizer.model"), folder)
     return {"model__path": folder, "model__random_weights": False}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_config_saved_with_all_defaults_is_the_same_model(name):
+    kind, options = MODELS[name]
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(options))
+    whole, short = (json.loads(config.to_json_string(use_diff=diff)) for diff in (False, True))
+    assert "id2label" in whole.keys() - short.keys()
+    assert read_spec(whole, "whole") == read_spec(short, "short")
 
 
 def load(folder):
