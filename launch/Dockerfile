@@ -2,7 +2,7 @@
 # The Python that requirements.lock is made for.
 FROM python:3.11-slim
 
-# "cuda" for GPUs.
+# For GPUs, "cuda" (CUDA 13, driver 580 or later) or "cuda12" (driver 525 or later).
 ARG EXTRAS=tpu
 ENV PYTHONUNBUFFERED=1
 WORKDIR /app

@@ -165,7 +165,12 @@ command_status() {
 }
 
 command_logs() {
-  remote_shell "$(worker_command logs "$lines" "$follow")"
+  if $follow; then
+    # gcloud reaches 64 workers at a time, and would wait for ever for the first 64 to end.
+    remote_shell "$(worker_command logs "$lines" true)" --batch-size=all
+  else
+    show_logs
+  fi
 }
 
 command_stop() {

@@ -88,7 +88,7 @@ everywhere() {
 }
 
 remote_shell() {
-  everywhere ssh "$name" "--command=$1"
+  everywhere ssh "$name" "--command=$1" "${@:2}"
 }
 
 # gcloud writes a line or more for each worker; show them only after a failure.
@@ -110,6 +110,10 @@ worker_command() {
   local missing='The code has not been copied here. Run setup first.'
   printf '[ -f %s ] || { echo %s >&2; exit 1; }; ' "$WORKER" "$missing"
   quote bash "$WORKER" "$@"
+}
+
+show_logs() {
+  remote_shell "$(worker_command logs "$lines" false)"
 }
 
 ask_workers() {

@@ -107,7 +107,7 @@ judge() {
     say "Training saved and stopped on a signal; resuming."
     failures=0
   else
-    quietly command_logs >&2 || true
+    quietly show_logs >&2 || true
     printf '%s\n' "$states" >&2
     if any_worker 'exit 2'; then
       conclude 2 "error: jaxrl refused the config or an input; its message is above."

@@ -114,9 +114,11 @@ def test_step_by_step_commands_start_one_trainer_per_worker_however_often_they_a
     world.run(*command("setup"))
     for process in [world.start(*command("start")) for _ in range(3)]:
         finish(process)
-    follower = world.start(*command("logs", "--follow"))
+    # The pod has more workers than gcloud reaches at a time, as one of over 64 has.
+    follower = world.start(*command("logs", "--follow"), env={"DEFAULT_BATCH_SIZE": "1"})
     world.wait_for_starts([1, 1], follower)
-    assert any("will end with wait" in line for line in follower.stdout)
+    assert "--batch-size=all" in world.run(*command("logs", "--follow", "--dry-run"))[0]
+    assert any("trainer 1 will end with wait" in line for line in follower.stdout)
     os.killpg(follower.pid, signal.SIGKILL)
 
     assert "running already" in world.run(*command("start"))[1]

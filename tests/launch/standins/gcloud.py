@@ -46,6 +46,7 @@ def parse():
         add("--node", default="0")
         add("--worker", default="0")
         add(f"--{action}-flag", action="append")
+        add("--batch-size", default=os.environ.get("DEFAULT_BATCH_SIZE", "64"))
         add("--tunnel-through-iap", action="store_true")
     if action == "ssh":
         add("--command", required=True)
@@ -147,15 +148,21 @@ def scp(flags):
 def ssh(flags):
     # As over ssh, none of the caller's variables arrive.
     machine = json.loads((WORLD / "environment.json").read_text())
-    shells = [
-        subprocess.Popen(
-            ["bash", "-c", flags.command],
-            cwd=home,
-            env=machine | {"HOME": str(home), "WORKER": str(index)},
-        )
-        for index, home in reach(flags.name, flags)
-    ]
-    sys.exit(max([shell.wait() for shell in shells], default=0))
+    workers = list(reach(flags.name, flags))
+    batch_size = len(workers) if flags.batch_size == "all" else int(flags.batch_size)
+    statuses = []
+    while workers:  # A batch must end before the next begins.
+        shells = [
+            subprocess.Popen(
+                ["bash", "-c", flags.command],
+                cwd=home,
+                env=machine | {"HOME": str(home), "WORKER": str(index)},
+            )
+            for index, home in workers[:batch_size]
+        ]
+        statuses += [shell.wait() for shell in shells]
+        del workers[:batch_size]
+    sys.exit(max(statuses, default=0))
 
 
 with open(WORLD / "gcloud.jsonl", "a") as log:
