@@ -16,7 +16,7 @@ from pathlib import Path
 
 from jaxrl.config.schema import RewardConfig
 from jaxrl.rewards.pool import RewardPool
-from jaxrl.types import Sample
+from jaxrl.types import Sample, Submission
 
 
 def completions(solution: str, latex: bool) -> tuple[str, str, str]:
@@ -37,7 +37,7 @@ def main() -> None:
     lines = [line for file in flags.files for line in file.read_bytes().splitlines()]
     cases = [completions(json.loads(line)["answer"], flags.latex) for line in lines]
     samples = [
-        Sample(completion=text, answer=gold, sample_index=2 * i + is_wrong)
+        Submission.of(Sample(completion=text, answer=gold, sample_index=2 * i + is_wrong))
         for i, (gold, *texts) in enumerate(cases)
         for is_wrong, text in enumerate(texts)
     ]

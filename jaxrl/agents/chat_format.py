@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxrl.agents.requests import ChatRequest
 from jaxrl.errors import InputError
+from jaxrl.tokenization import reach
 from jaxrl.tokenization.escaping import Escaper
 from jaxrl.tokenization.tokenizer import Tokenizer
 from jaxrl.tokenization.tool_calls import ToolCall, split_tool_calls
@@ -37,6 +38,7 @@ class ChatFormat:
     context_tokens: int
     warn: Callable[[str], None]
     _tools_checked: bool = False
+    _checked_kinds: set[tuple[str, bool]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         require_template(self.tokenizer)
@@ -45,7 +47,7 @@ class ChatFormat:
     def render(self, request: ChatRequest, as_sampled: AsSampled = lambda _: None) -> str:
         """The prompt's text, for `escaper.encode`.
 
-        It warns, once, if the template ignores the request's tools.
+        It warns, once, if the template ignores the request's tools or one of its messages.
         """
         tools = request.tools or self.arguments.get("tools")
         try:
@@ -59,6 +61,7 @@ class ChatFormat:
                     "the chat template leaves out tools, so the model does not see them; "
                     "describe them in a message, or use another template"
                 )
+        self._warn_of_lost_messages(request.messages, tools)
         return text
 
     def check_tool_format(self) -> None:
@@ -84,12 +87,20 @@ class ChatFormat:
             )
 
     def _render(self, messages: Messages, tools: Any, **more: Any) -> str:
+        return self.tokenizer.render(messages, {**self.arguments, "tools": tools, **more})
+
+    def _warn_of_lost_messages(self, messages: Messages, tools: Any) -> None:
+        """Check the template on the first request with each role, and on the first with a call."""
+        kinds = {(message["role"], "tool_calls" in message) for message in messages}
+        if kinds <= self._checked_kinds:
+            return
+        self._checked_kinds |= kinds
+        arguments = {**self.arguments, "tools": tools}
+        escaped = self.escaper.escape_messages(messages)
         try:
-            return self.tokenizer.render(messages, {**self.arguments, "tools": tools, **more})
-        except InputError:
-            raise
-        except Exception as error:  # a template may do anything with a message it did not expect
-            raise InputError(f"the chat template rejects the messages: {error!r}") from error
+            reach.left_out(escaped, arguments, lambda *given: [self.tokenizer.render(*given)])
+        except InputError as error:
+            self.warn(str(error))
 
     def _render_around_replies(
         self, messages: Messages, tools: Any, as_sampled: AsSampled, rejection: InputError

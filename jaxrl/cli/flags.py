@@ -45,8 +45,8 @@ def add_processes(parser: argparse.ArgumentParser) -> None:
         "--heartbeat_seconds",
         metavar="S",
         type=int,
-        default=20,
-        help="a process that is silent this long ends the others (default 20)",
+        default=300,
+        help="a process that is silent this long ends the others (default 300)",
     )
 
 

@@ -4,12 +4,11 @@ import glob
 import os
 from typing import Any
 
+from jaxrl.config.functions import split_style
 from jaxrl.config.parse import flatten, updated
 from jaxrl.config.rows import is_placeholder
 from jaxrl.config.schema import FUNCTION_SETTINGS, PATH_SETTINGS, Config
 from jaxrl.storage.paths import BUCKET_PREFIX, EXAMPLE_PREFIX, locate_on_disk
-
-_REWARD_PREFIXES = ("group:", "trl:", "verl:")
 
 
 def absolutize_paths(config: Config) -> Config:
@@ -30,11 +29,11 @@ def _absolute_value(setting: str, value: Any) -> Any:
 
 
 def _absolute_function(spec: str) -> str:
-    source, _, name = spec.rpartition(":")
+    style, location = split_style(spec)
+    source, _, name = location.rpartition(":")
     if not source.endswith(".py"):
         return spec
-    style = next((prefix for prefix in _REWARD_PREFIXES if source.startswith(prefix)), "")
-    return f"{style}{_absolute_path(source.removeprefix(style))}:{name}"
+    return ":".join(filter(None, [style, _absolute_path(source), name]))
 
 
 def _absolute_path(path: str) -> str:

@@ -70,12 +70,16 @@ class PromptSet:
         """What the rows hold that other trainers act on, and that has no effect here."""
 
         digest = hashlib.sha256()
+        columns: set[str] = set()
 
         def record(fields: Fields) -> None:
+            columns.update(fields.row)
             stated = (fields.row, fields.stated_prompt, fields.stated_answer)
             digest.update(_canonical(stated).encode())
 
         lengths = self._scan(record)
+        self.columns = tuple(sorted(columns))
+        """The columns that any of the rows has."""
         fits = lengths <= max_tokens
         if not fits.any():
             raise InputError(
@@ -176,6 +180,7 @@ class PromptSet:
             tokens=tokens,
             framed=chat.prompt,
             opening=self._openings.find(chat.prompt, self._arguments | chat.arguments, text),
+            columns=self.columns,
         )
         return prompt, len(tokens)
 

@@ -1,7 +1,7 @@
 """The scoring of one round: which host scores a sample, when, and which texts rewards get."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import NamedTuple
@@ -85,21 +85,18 @@ class RoundScoring:
         with jax.profiler.TraceAnnotation("waiting for rewards"):
             while self._hosts.any(bool(wait(self._futures, timeout=1).not_done)):
                 self._hosts.check_interrupt()
-        self._raise_if_any_failed([future.exception() for future in self._futures])
         scores: dict[int, Score] = {}
-        for future in self._futures:
-            scores |= future.result()
+        try:
+            for future in self._futures:
+                scores |= future.result()
+        except RunError as error:  # The other hosts get it in their gather, and all save first.
+            self._hosts.all_gather(error)
+            raise SharedRunError(str(error)) from error
         own = [
             Scored(sample_index=index, completion=text, score=scores.get(index, NOT_YET_SCORED))
             for index, text in self._own_completions.items()
         ]
         return self._hosts.gather_by_index(own, self._started)
-
-    def _raise_if_any_failed(self, errors: Sequence[BaseException | None]) -> None:
-        """If one host's scorer cannot go on, all stop with its message, and so can save first."""
-        messages = [str(error) for error in errors if isinstance(error, RunError)]
-        if self._hosts.any(bool(messages)):
-            raise SharedRunError(next(filter(None, self._hosts.all_gather(messages)))[0])
 
     def _submission(self, trajectory: Trajectory) -> Submission:
         draw = self._draws[trajectory.sample_index]

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxrl.agents.history import ChatFormat, require_template
+from jaxrl.agents.chat_format import ChatFormat, require_template
 from jaxrl.agents.runner import AgentRunner
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.distill import Distillation, check_same_tokens
@@ -356,6 +356,9 @@ def build_evaluator(
     if trainer:
         return LossEvaluator(sets=sets, trainer=trainer)
     assert sampler is not None
+    if rewards.scorer:
+        for name, prompts in sets.items():
+            rewards.scorer.check_columns(f"data.eval {name}".strip(), prompts.columns)
     sampling = SamplingParams(
         key=sampling_key(config.run.seed, Purpose.EVAL),
         max_new_tokens=config.rollout.max_new_tokens,
@@ -367,6 +370,7 @@ def build_evaluator(
         rollout=_sampled_rollout(config, model, sampler, rewards, progress, sampling, size),
         needs_scores=config.reward.max_unscored_share < 1,
         progress=progress,
+        hosts=model.hosts,
     )
 
 

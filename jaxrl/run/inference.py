@@ -127,8 +127,12 @@ def export(
     """Write a checkpoint as a Hugging Face folder, reading only one file's parameters at a time."""
     stored = flatten(absolutize_paths(checkpoint.state.config))
     for name, value in flatten(config).items():
-        if value != stored[name] and name != "model.path" and not name.startswith("mesh."):
-            raise InputError(f"export reads no setting but model.path, so not {name}; see --help.")
+        is_read = name in ("model.path", "model.revision") or name.startswith("mesh.")
+        if value != stored[name] and not is_read:
+            raise InputError(
+                f"export reads no setting but model.path and model.revision, so not {name}; "
+                "see --help."
+            )
     if as_adapter and not config.model.lora_rank:
         raise InputError(f"{checkpoint.workdir} trained all weights, so it has no adapter.")
     _check_starting_model(config, checkpoint, hosts)
@@ -158,7 +162,9 @@ def _check_starting_model(config: Config, checkpoint: CheckpointRef, hosts: Host
         return
     if first_model(path) == path and not matching_files(locate(path) / "*.safetensors"):
         return
-    settings = dataclasses.replace(config.model, random_weights=False)
+    is_own_revision = config.model.revision != checkpoint.state.config.model.revision
+    revision = config.model.revision if is_own_revision else None
+    settings = dataclasses.replace(config.model, random_weights=False, revision=revision)
     named = open_model(settings, config.mesh, hosts, seed=0, date=datetime.date.today())
     if named.fingerprint[_BASE_TRAIT] != checkpoint.state.trainer.model.get(_BASE_TRAIT):
         raise InputError(

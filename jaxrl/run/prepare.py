@@ -80,10 +80,12 @@ def prepare(
         teacher_hub_commit=(teacher.files.hub_commit if teacher else None) or teacher_commit,
     )
     config = with_decay_length(config, identity.planned_updates)
-    collector = Collector(source, config, load_filter(config.rollout.group_filter, hosts))
+    collector = Collector(source, config, load_filter(config.rollout.group_filter, hosts), hosts)
     eval_lengths = [held_out.lengths for held_out in eval_sets.values()]
     engine = build.build_engine(config, model, teacher, prompts.lengths, eval_lengths)
     rewards_in_training = build.training_rewards(config, rewards, prompts)
+    if rewards_in_training.scorer:
+        rewards_in_training.scorer.check_columns("data.train", prompts.columns)
     rollout = build.build_rollout(config, model, engine.sampler, rewards_in_training, progress)
     evaluator = None
     if eval_sets:

@@ -5,7 +5,8 @@ import itertools
 import queue
 from dataclasses import dataclass, replace
 
-from jaxrl.agents.history import ChatFormat, TokenHistory
+from jaxrl.agents.chat_format import ChatFormat
+from jaxrl.agents.history import TokenHistory
 from jaxrl.agents.requests import ChatRequest, Ended
 from jaxrl.errors import InputError, LimitReached
 from jaxrl.sampler.sequence import Output, Request, SamplingParams

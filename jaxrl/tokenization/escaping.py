@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxrl.errors import InputError
 from jaxrl.tokenization.codecs import any_of
+from jaxrl.tokenization.messages import meaning
 from jaxrl.tokenization.tokenizer import Tokenizer
 from jaxrl.types import Messages
 
@@ -45,7 +46,7 @@ class Escaper:
     def escape(self, value: Any, role: str) -> Any:
         """A part of a message of this role, with a `BREAK` inside each control token."""
         if isinstance(value, str):
-            starts = self._by_role.get(role, self._in_others)
+            starts = self._by_role.get(meaning(role), self._in_others)
             return starts.sub(lambda first_character: first_character[0] + BREAK, value)
         if isinstance(value, list):
             return [self.escape(item, role) for item in value]

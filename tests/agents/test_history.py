@@ -155,3 +155,13 @@ def test_a_clients_spelling_of_a_call_does_not_reach_the_model(tmp_path):
 def test_bad_messages_are_refused_by_name(messages, tools, error):
     with pytest.raises(InputError, match=error):
         make_request(messages, tools)
+
+
+def test_a_message_that_the_template_drops_is_warned_of_once(tmp_path):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    warnings = []
+    chat = ChatFormat(byte_tokenizer(tmp_path, template), {}, 999, warnings.append)
+    for result in "12":
+        chat.render(make_request([user("a"), {"role": "tool", "content": result}], None))
+    (warning,) = warnings
+    assert "leaves out the 'tool' message '1'" in warning

@@ -95,5 +95,9 @@ def test_a_terminal_gets_a_live_display(tmp_path):
     assert re.search(r"step 2/2  reward \S+  accuracy \S+%  \S+ tokens/s  \S+ left", shown.decode())
 
 
+def test_the_heartbeat_outlasts_the_100_seconds_that_busy_gpu_nodes_have_missed():
+    assert main._parser().parse_args(["train", "--workdir=w"]).heartbeat_seconds > 100
+
+
 def test_text_cannot_drive_the_terminal():
     assert printable("a\x1b[2J\r[bold]é\n") == "a\\x1b[2J\\r[bold]é\n"

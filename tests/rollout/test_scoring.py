@@ -1,11 +1,15 @@
 """Which text each kind of reward reads, and when and where a group is scored."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 from jaxrl.config.callables import wrap_functions
 from jaxrl.distributed.hosts import HostGroup
+from jaxrl.errors import InputError
 from jaxrl.rollout.scoring import RoundScoring
+from jaxrl.storage.paths import locate
 from jaxrl.types import Draw, Prompt, Trajectory
 from tests import fakes, helpers
 from tests.rewards.scoring import inline
@@ -120,3 +124,28 @@ def test_each_group_is_scored_on_one_host_and_all_get_its_scores(tmp_path):
             return {index: one.score.reward for index, one in scoring.finish().items()}
 
     assert fakes.on_hosts(2, host) == [{0: 2, 1: 0, 2: 1, 3: 0.003, 4: 1.003, 5: 2.003}] * 2
+
+
+def test_a_system_prompt_makes_a_chat_and_a_missing_column_is_refused_at_the_start(
+    fake_train, tmp_path
+):
+    def trl(prompts, completions, level, **_):
+        assert prompts[0][0] == {"role": "system", "content": "1"}
+        return [len(c[0]["content"]) + (n or 0) for c, n in zip(completions, level, strict=True)]
+
+    shutil.copytree(locate("example:reverse"), tmp_path / "model")
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}="
+    (tmp_path / "model/chat_template.jinja").write_text(template)
+    rows = [{"prompt": "2"}, {"prompt": "3", "level": 100}]
+    settings = {
+        "model__path": tmp_path / "model",
+        "data__train": helpers.write_rows(tmp_path / "rows.jsonl", rows),
+        "data__system_prompt": "1",
+        "reward__functions": [trl],
+    }
+    for sample in fake_train(**settings).samples:
+        assert sample["reward"] == len(sample["completion"]) + 100 * sample["row_index"]
+    without = helpers.write_rows(tmp_path / "other.jsonl", [{"prompt": "2", "levels": 1}])
+    for name in ("train", "eval"):
+        with pytest.raises(InputError, match=rf"`level`.* data.{name} .*Did you mean levels"):
+            fake_train(name, **settings | {f"data__{name}": without})

@@ -24,7 +24,7 @@ from jaxrl.run.prepare import prepare
 from jaxrl.storage.paths import locate
 from jaxrl.trainer.loss import Outputs
 from jaxrl.trainer.sequence import TrainSequence
-from tests import fakes, helpers
+from tests import fakes, helpers, hub_stand_in
 from tests.helpers import agent, reward
 
 pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
@@ -58,6 +58,14 @@ def built(changes, devices=1):
 def prompts(changes, _):
     with built(changes) as parts:
         return [(draw.prompt.tokens, draw.prompt.answer) for draw in parts.collector.source.take(3)]
+
+
+def prompts_of_a_hub_model(changes, folder):
+    """The model's branch `chat` has a chat template, and `main` has none."""
+    with hub_stand_in.running() as hub:
+        hub.push("lab/tiny", hub_stand_in.files_in("files/weights"))
+        hub.push("lab/tiny", hub_stand_in.files_in("files/chat"), branch="chat")
+        return prompts(changes | {"model__path": "lab/tiny"}, folder)
 
 
 def layout(changes, _):
@@ -188,6 +196,7 @@ CASES = {
     "run.max_steps": Case(fake_run, 1, RUN),
     "run.max_epochs": Case(fake_run, 1, ROWS | {"rollout__prompts_per_step": 5}),
     "model.path": Case(prompts, "files/chat"),
+    "model.revision": Case(prompts_of_a_hub_model, "chat"),
     "model.random_weights": Case(starting_params, False, {"model__path": "files/weights"}),
     "model.dtype": Case(logprobs, "bfloat16"),
     "model.kernels": Case(layout, "xla"),

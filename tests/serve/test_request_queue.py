@@ -1,6 +1,6 @@
 import pytest
 
-from jaxrl.agents.history import ChatFormat
+from jaxrl.agents.chat_format import ChatFormat
 from jaxrl.agents.requests import make_request
 from jaxrl.errors import LimitReached
 from jaxrl.sampler.requests import rollout_params

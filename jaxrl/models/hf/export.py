@@ -124,7 +124,11 @@ def _adapter_files(model: Model, read: ReadParams, dtype: str) -> _Files:
     assert network.lora is not None
     params = {lora.NAME_PREFIX + name: param for name, param in read(network.adapter).items()}
     yield lora.WEIGHTS_FILE, _safetensors(params, dtype)
-    yield lora.CONFIG_FILE, _json(lora.peft_config(network.lora, model.settings.path))
+    description = lora.peft_config(network.lora, model.settings.path)
+    commit = model.files.hub_commit
+    if commit and commit.name == model.settings.path:
+        description["revision"] = commit.commit  # PEFT loads the base at this revision.
+    yield lora.CONFIG_FILE, _json(description)
 
 
 def _model_files(model: Model, read: ReadParams, dtype: str) -> _Files:
