@@ -185,11 +185,14 @@ class EpisodeThread:
                 self._events.put((time.monotonic(), score))
 
 
-def _comes_from_limit(error: BaseException | None) -> bool:
-    """Whether an error is a `LimitReached`, was raised from one, or is a group that holds one."""
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(_comes_from_limit, error.exceptions))
-    return isinstance(error, LimitReached) or bool(error and _comes_from_limit(error.__cause__))
+def _comes_from_limit(error: BaseException) -> bool:
+    """Whether an error is a `LimitReached`, was raised while handling one, or holds one."""
+    chain = [error]
+    for link in chain:  # The list grows as it is read.
+        members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        earlier = [link.__cause__, link.__context__, *members]
+        chain += [other for other in earlier if other is not None and other not in chain]
+    return any(isinstance(link, LimitReached) for link in chain)
 
 
 def _raise_open_file_limit() -> None:

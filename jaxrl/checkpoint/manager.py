@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import gc
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,13 +26,14 @@ from jaxrl.checkpoint.folders import (
     remove_folder,
     remove_unfinished,
 )
-from jaxrl.checkpoint.orbax_patches import patch_orbax
+from jaxrl.checkpoint.orbax_patches import patch_orbax, watch_writes
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import RunError
 from jaxrl.storage.failures import explaining
 from jaxrl.storage.paths import Location, read_or_nothing
 
 _POLL_SECONDS = 0.1
+_OTHER_WRITES_SECONDS = 2
 
 
 class StoredState(NamedTuple):
@@ -64,6 +65,8 @@ def read_state(workdir: Location, step: int | None = None) -> StoredState | None
     format_v1.check_version(content, folder)
     if content.get("step", found) != found:
         raise damaged(workdir, found, f"it holds the state of step {content['step']}")
+    if read_notes(workdir, found).get("state_digest") not in (None, format_v1.digest(content)):
+        raise damaged(workdir, found, "its state has other values than were saved")
     return StoredState(step=found, content=content)
 
 
@@ -157,14 +160,17 @@ class CheckpointManager:
         arguments[format_v1.STATE_ITEM] = ocp.args.JsonSave(state)
         # With this option storage is touched only in the background, where `check` sees a failure.
         in_background = ocp.options.FileOptions(skip_sync_file_validations=True)
-        writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), file_options=in_background)
+        handler = ocp.CompositeCheckpointHandler()
+        writes = watch_writes(handler)
+        writer = ocp.AsyncCheckpointer(handler, file_options=in_background)
+        proofs = {"checksums": checksums(items), "state_digest": format_v1.digest(state)}
         writer.save(
             str(checkpoint_folder(self._workdir, step)),
             args=ocp.args.Composite(**arguments),
-            custom_metadata={**(notes or {}), "checksums": checksums(items)},
+            custom_metadata={**(notes or {}), **proofs},
         )
         thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="save")
-        self._saving = thread.submit(self._finish, writer, step)
+        self._saving = thread.submit(self._finish, writer, writes, step)
         thread.shutdown(wait=False)
 
     def check(self) -> None:
@@ -198,8 +204,14 @@ class CheckpointManager:
             remove_unfinished(self._workdir)
             return max(finished_steps(self._workdir), default=None)
 
-    def _finish(self, writer: ocp.AsyncCheckpointer, step: int) -> None:
-        writer.close()  # It waits, and raises if the save failed.
+    def _finish(self, writer: ocp.AsyncCheckpointer, writes: Sequence[Any], step: int) -> None:
+        try:
+            writer.close()  # It waits, and raises at the first write that fails.
+        except Exception:
+            for write in writes:  # The others would fill the folder again after its removal.
+                with contextlib.suppress(Exception):
+                    write.result(timeout=_OTHER_WRITES_SECONDS)
+            raise
         if not self._hosts.is_leader:
             return
         if self._keep:

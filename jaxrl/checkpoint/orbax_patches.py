@@ -41,3 +41,17 @@ async def _leaving_no_tasks(coroutine: Coroutine[Any, Any, Any]) -> Any:
             await asyncio.gather(*others, return_exceptions=True)
             await asyncio.sleep(_CALLBACK_SECONDS)
         raise
+
+
+def watch_writes(handler: Any) -> list[Any]:
+    """A list that gains the future of each write that this handler starts."""
+    writes: list[Any] = []
+    start = handler.async_save
+
+    async def start_and_note(*arguments: Any, **options: Any) -> Any:
+        started = await start(*arguments, **options)
+        writes.extend(started or ())
+        return started
+
+    handler.async_save = start_and_note
+    return writes

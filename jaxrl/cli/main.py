@@ -56,7 +56,7 @@ def main() -> NoReturn:
         ending = _Ending(status=_requested_status(request), is_shared=False)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)  # The status is settled, and what follows is brief.
-    if "jax" in sys.modules:
+    if sys.modules.get("jax"):
         from jaxrl.distributed.cluster import leave
 
         leave(_HOSTS_SECONDS if ending.is_shared else _ALONE_SECONDS)

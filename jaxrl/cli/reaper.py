@@ -23,6 +23,8 @@ class Reaper:
     def __init__(self) -> None:
         self._mark = f"JAXRL_STARTED_BY_{secrets.token_hex(8)}"
         self._owner = os.getpid()
+        self._inherited = set(psutil.Process().children())
+        """A shell that becomes this program may leave it children, such as a `tee` for its log."""
         self._process = subprocess.Popen(
             [sys.executable, "-P", __file__, self._mark],
             stdin=subprocess.PIPE,
@@ -39,7 +41,8 @@ class Reaper:
             return
         self._process.kill()
         self._process.wait()
-        _end_all([*psutil.Process().children(), *_marked(self._mark)])
+        children = set(psutil.Process().children()) - self._inherited
+        _end_all([*children, *_marked(self._mark)])
 
     def _report_fork(self) -> None:
         """A fork shows its parent's first environment, with no mark, so it reports its own id."""

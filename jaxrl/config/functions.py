@@ -48,7 +48,8 @@ def split_style(spec: str) -> tuple[str, str]:
 def without_folder(spec: str) -> str:
     """The part of `spec` that stays the same when the function's file is moved."""
     style, location = split_style(spec)
-    return f"{style}:{location.rpartition('/')[2]}"
+    file_and_name = location.rpartition("/")[2]
+    return f"{style}:{file_and_name}" if style else file_and_name
 
 
 def users_traceback(error: BaseException) -> str:
@@ -114,10 +115,24 @@ def _import_file(file: str) -> ModuleType:
     sys.path.append(str(path.parent))
     package = _top_package(path)
     if package is None:
-        return _execute(importlib.util.spec_from_file_location(f"jaxrl_user_{path.stem}", path))
+        return _import_alone(path)
+    try:
+        return _import_within(package, path)
+    except ImportError as error:
+        try:  # The file may do without its relative imports.
+            return _import_alone(path)
+        except ImportError:
+            raise error from None
+
+
+def _import_alone(file: Path) -> ModuleType:
+    return _execute(importlib.util.spec_from_file_location(f"jaxrl_user_{file.stem}", file))
+
+
+def _import_within(package: Path, file: Path) -> ModuleType:
     sys.path.append(str(package.parent))
-    inner_names = list(path.relative_to(package).with_suffix("").parts)
-    if path.stem == "__init__":
+    inner_names = list(file.relative_to(package).with_suffix("").parts)
+    if file.stem == "__init__":
         inner_names.pop()
     return importlib.import_module(".".join([_import_package(package).__name__, *inner_names]))
 

@@ -1,6 +1,8 @@
 """Call reward functions that were written for TRL or verl as those trainers do."""
 
+import asyncio
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,6 +31,8 @@ def from_trl(
     if not accepted({"completions": None, "completion_ids": None}):
         raise TypeError("it takes no `completions`")
     inspect.signature(function).bind_partial(**own_arguments)
+    for name in set(trl_columns(function, own_arguments)).intersection(_TRL_OWN_COLUMNS):
+        raise TypeError(f"it takes `{name}`, and TRL gives `{name}s`")
 
     def call(group: list[Submission]) -> Any:
         # TRL's data set is a table: a row has None in a column that only other rows fill.
@@ -48,7 +52,7 @@ def from_trl(
         }
         return function(**accepted(arguments) | dict(own_arguments))
 
-    return call
+    return _allowing_one_at_a_time(call)
 
 
 def trl_columns(function: Callable[..., Any], own_arguments: Mapping[str, Any]) -> tuple[str, ...]:
@@ -78,7 +82,7 @@ def from_verl(function: Callable[..., Any], own_arguments: Mapping[str, Any]) ->
         arguments = dict(zip(names, values, strict=True))
         return function(**accepted(arguments) | dict(own_arguments))
 
-    return call
+    return _allowing_one_at_a_time(call) if is_batched else call
 
 
 def takes_verl_batches(function: Callable[..., Any]) -> bool:
@@ -98,6 +102,31 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
         return inspect.signature(function).parameters
     except (TypeError, ValueError):  # some built-in functions have no signature
         return {}
+
+
+def _allowing_one_at_a_time(call: Call) -> Call:
+    """A function that gives a group just one reward has read only its first sample.
+
+    Its own trainer would refuse it, but it is right for lists of one, and so is called with those.
+    """
+
+    def rest_of(group: list[Submission], result: Any) -> list[Submission]:
+        is_one = hasattr(result, "__len__") and not isinstance(result, str | Mapping)
+        return group[1:] if is_one and len(result) == 1 else []
+
+    async def finish(group: list[Submission], awaitable: Any) -> Any:
+        result = await awaitable
+        others = await asyncio.gather(*(call([member]) for member in rest_of(group, result)))
+        return [*result, *itertools.chain(*others)] if others else result
+
+    def on_group(group: list[Submission]) -> Any:
+        result = call(group)
+        if inspect.isawaitable(result):
+            return finish(group, result)
+        others = [call([member]) for member in rest_of(group, result)]
+        return [*result, *itertools.chain(*others)] if others else result
+
+    return on_group
 
 
 def _trl_completion(submission: Submission) -> Any:

@@ -163,12 +163,18 @@ def _is_factory(function: Callable[..., Any], style: str, arguments: Arguments) 
         return False
     if inspect.isclass(function):
         return True
+    parameters = list(adapters.parameters_of(function).values())
+    can_be_made = _takes(function, **arguments)
+    # A first parameter that has a value of its own is a setting, and not the place of a sample.
+    starts_with_setting = any(
+        first.name in arguments or not (first.default is None or first.default is first.empty)
+        for first in parameters[:1]
+    )
     if style in ("trl", "verl"):
-        parameters = adapters.parameters_of(function).values()
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-            return False
-        return style == "trl" or _takes(function, **arguments)
-    return not _takes(function, "sample", **arguments) and _takes(function, **arguments)
+            return can_be_made and starts_with_setting and bool(arguments)
+        return style == "trl" or can_be_made
+    return can_be_made and (starts_with_setting or not _takes(function, "sample", **arguments))
 
 
 def _make(spec: str, factory: Callable[..., Any], arguments: Arguments) -> Callable[..., Any]:

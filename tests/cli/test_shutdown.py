@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -117,3 +120,15 @@ def test_processes_end_when_the_program_is_killed(fork, config, left_running, tm
     while left_running() and time.monotonic() < deadline:
         time.sleep(0.05)
     assert left_running() == []
+
+
+def test_a_child_that_the_program_inherits_from_its_shell_is_spared(tmp_path):
+    script = 'exec > >(cat > "$1.new"; mv "$1.new" "$1"); exec "$0" -m jaxrl --help'
+    log = tmp_path / "log"
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    # The pipe of standard error stays open until the child has ended.
+    shell = subprocess.run(
+        ["bash", "-c", script, sys.executable, log], env=buffered, stderr=subprocess.PIPE
+    )
+    assert (shell.returncode, shell.stderr) == (0, b"")
+    assert "usage: jaxrl" in log.read_text()

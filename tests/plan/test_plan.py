@@ -167,9 +167,9 @@ def test_the_plan_compiles_the_very_programs_that_train_runs(train, tmp_path, op
     assert len(planned) >= count
     assert [text[:80] for text in planned - ran] == []
     others = {re.match(r"module @jit_(\w+)", text)[1] for text in ran - planned}
-    # The rest make arrays that the plan counts, time this CPU's peak, or are Orbax's.
+    # The rest make arrays that the plan counts, time this CPU's peak, or serve a checkpoint.
     makers = {"_initial", "init_fn", "_leave_unwritten", "zero_gradients", "_summed_loss"}
-    assert others <= makers | {"matmul", "slice"}
+    assert others <= makers | {"matmul", "slice", "_sum_of_bits"}
 
 
 def test_collectives_are_counted_through_loops():

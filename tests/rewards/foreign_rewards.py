@@ -25,6 +25,10 @@ def trl_scalar(completions, **kwargs):
     return 1.0
 
 
+def trl_singular(completions, prompt):
+    return [0] * len(completions)
+
+
 def verl_plain(data_source, solution_str, ground_truth, extra_info=None):
     assert (data_source, solution_str, extra_info["index"]) == ("sums", "A", 4)
     return ground_truth == {"target": [1, 2]}

@@ -53,6 +53,7 @@ def test_a_verl_function_in_a_module_also_scores_rows_of_another_layout():
         ("@:verl_plain", "written for verl as verl:"),
         ("trl:@:verl_plain", "takes no `completions`"),
         ("verl:@:verl_with_settings", "threshold"),
+        ("trl:@:trl_singular", "TRL gives `prompts`"),
         ("group:@:trl_text", "written for trl as trl:tests"),
         ("trl:@:get_repeat_penalty", "make the reward function.*'size'"),
         ("verl:@:verl_plane", "Did you mean verl_plain"),
@@ -131,8 +132,8 @@ def test_arguments_go_to_a_function_by_its_name_or_by_its_place():
     def scaled(sample, scale, shift=0):
         return scale + shift
 
-    def make(scale):
-        return lambda sample: scale
+    def make(low=1, scale=1):
+        return lambda sample: low * scale
 
     arguments = {"scaled": {"scale": 2}, "scaled_1": {"shift": 5}, "make": {"scale": 3}}
     with inline(wrap_functions([scaled, scaled, make]), arguments=arguments) as rewards:
@@ -173,8 +174,17 @@ def test_a_file_with_relative_imports_is_loaded_as_part_of_its_package(tmp_path,
         assert score(rewards, "a")[0].reward == 3
 
 
-def test_a_file_without_relative_imports_does_not_run_its_package(tmp_path):
+@pytest.mark.parametrize("imports", ["", "try: from . import near\nexcept ImportError: pass"])
+def test_a_file_that_needs_no_relative_import_does_not_need_its_package(tmp_path, imports):
     (tmp_path / "__init__.py").write_text("import not_installed\n")
-    (tmp_path / "alone.py").write_text("def f(sample):\n    return 1\n")
+    (tmp_path / "alone.py").write_text(f"{imports}\ndef f(sample):\n    return 1\n")
     with inline([f"{tmp_path}/alone.py:f"]) as rewards:
         assert score(rewards, "a")[0].reward == 1
+
+
+def test_a_function_that_reads_only_the_first_entry_is_called_for_each_sample():
+    async def later(solution_strs):
+        return [2 * len(solution_strs[0])]
+
+    with inline(wrap_functions([lambda completions: [len(completions[0])], later])) as rewards:
+        assert [s.parts for s in score(rewards, ["a", "bbb", "cc"])] == [(1, 2), (3, 6), (2, 4)]

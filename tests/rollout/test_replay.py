@@ -232,7 +232,7 @@ async def wraps_the_limit(episode):
     try:
         await asking("a", "b")(episode)
     except jaxrl.LimitReached as error:
-        raise RuntimeError("too long") from error
+        raise RuntimeError(f"too long: {error}") from None
 
 
 async def asks_in_a_task_group(episode):

@@ -64,6 +64,7 @@ def test_a_resume_keeps_its_teacher_and_notices_one_that_differs_only_in_a_setti
     helpers.assert_identical(train(**options), train("unbroken", **options))
     state = path / "checkpoints/2/state/metadata"
     state.write_text(state.read_text().replace('"beta1": 0.9', '"beta1": 0.8'))
+    (path / "checkpoints/2/_CHECKPOINT_METADATA").unlink()  # It has the state's digest.
     with pytest.raises(InputError, match="teacher_path holds another model"):
         train(**options, run__max_steps=3)
 

@@ -91,8 +91,11 @@ def test_a_dead_or_failing_host_ends_the_other_and_no_bit_changes(
     processes, release = stalled(4, workdir, own=lambda i: [f"--config.data.train={own_copy}"] * i)
     os.remove(own_copy)
     release()
-    assert "FileNotFoundError" in finish(processes[1], 1, NO_HANG)[1]
-    assert processes[0].wait(NO_HANG) not in (0, 2, 75)
+    for process in processes:
+        errors = finish(process, 1, NO_HANG)[1]
+        assert f"On process 1: Cannot read {own_copy} any more" in errors
+        assert "Traceback" not in errors
+    assert Folder(workdir).saved_steps[-1] == 4
 
     finish_all(launch(workdir))
     helpers.assert_identical(Folder(workdir), unbroken)

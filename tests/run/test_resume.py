@@ -147,6 +147,7 @@ def test_each_host_receives_the_carried_samples_once(copy):
     size = 1_000_000
     state["collector"]["running"] = ["x" * size]
     file.write_text(json.dumps(state))
+    (copy.path / "checkpoints/4/_CHECKPOINT_METADATA").unlink()  # It has the state's digest.
 
     def read(hosts):
         return Workdir(locate(str(copy.path)), hosts).read_checkpoint(), hosts.received_bytes

@@ -120,6 +120,7 @@ def test_a_bucket_that_refuses_or_is_down_gives_one_message(storage, capfd):
     manager = CheckpointManager(workdir, None, HostGroup())
     manager.save(1, STATE, ITEMS)
     manager.wait()
+    capfd.readouterr()  # TensorStore says once that it uses the stand-in's token.
     with mock.patch.object(storage, "outage", 503), pytest.raises(RunError, match="503"):
         restore_items(workdir, 1, ITEMS)
     with mock.patch.object(storage, "outage", 403):
@@ -180,3 +181,9 @@ def test_what_else_lies_among_the_checkpoints_is_left_alone(tmp_path, storage, i
     assert all(stray.is_file() for stray in strays)
     (workdir / "checkpoints/2/commit_success.txt").unlink()
     np.testing.assert_equal(read(workdir), ITEMS)
+
+
+def test_a_changed_state_that_is_still_json_is_damage(workdir):
+    (workdir / "checkpoints/1/state/metadata").write_text('{"format_version": 1, "more": 2}')
+    with pytest.raises(DamagedCheckpoint, match="state has other values"):
+        read(workdir)
