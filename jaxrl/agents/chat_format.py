@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl.agents.requests import ChatRequest
 from jaxrl.errors import InputError
@@ -13,8 +13,17 @@ from jaxrl.tokenization.tokenizer import Tokenizer
 from jaxrl.tokenization.tool_calls import ToolCall, split_tool_calls
 from jaxrl.types import Messages
 
-AsSampled = Callable[[dict[str, Any]], str | None]
-"""Gives the text that the policy sampled for a message, or None if the message is not its own."""
+
+class SampledReply(NamedTuple):
+    """What the policy sampled for one of its messages."""
+
+    text: str
+    spelled: set[str]
+    """The control tokens that it wrote in ordinary tokens, and that must stay text."""
+
+
+AsSampled = Callable[[dict[str, Any]], SampledReply | None]
+"""Gives what the policy sampled for a message, or None if the message is not its own."""
 
 _PLACEHOLDER = "\ufdd2{}\ufdd2"
 _TRIAL_CALL = ToolCall(name="trial_function", arguments={"word": "trial"})
@@ -49,19 +58,21 @@ class ChatFormat:
 
         It warns, once, if the template ignores the request's tools or one of its messages.
         """
-        tools = request.tools or self.arguments.get("tools")
+        tools = self.escaper.escape(request.tools or self.arguments.get("tools"), "system")
+        replies = [as_sampled(message) for message in request.messages]
+        messages = list(map(self._escaped, request.messages, replies))
         try:
-            text = self._render(self.escaper.escape_messages(request.messages), tools)
+            text = self._render(messages, tools)
         except InputError as error:
-            return self._render_around_replies(request.messages, tools, as_sampled, error)
+            return self._render_around_replies(messages, replies, tools, error)
         if request.tools and not self._tools_checked:
             self._tools_checked = True
-            if text == self._render(self.escaper.escape_messages(request.messages), None):
+            if text == self._render(messages, None):
                 self.warn(
                     "the chat template leaves out tools, so the model does not see them; "
                     "describe them in a message, or use another template"
                 )
-        self._warn_of_lost_messages(request.messages, tools)
+        self._warn_of_lost_messages(messages, tools)
         return text
 
     def check_tool_format(self) -> None:
@@ -86,6 +97,12 @@ class ChatFormat:
                 "take it for the answer"
             )
 
+    def _escaped(self, message: dict[str, Any], reply: SampledReply | None) -> dict[str, Any]:
+        escaped = self.escaper.escape_message(message)
+        if reply:
+            escaped["content"] = self.escaper.escape_sampled(message["content"], reply.spelled)
+        return escaped
+
     def _render(self, messages: Messages, tools: Any, **more: Any) -> str:
         return self.tokenizer.render(messages, {**self.arguments, "tools": tools, **more})
 
@@ -96,39 +113,41 @@ class ChatFormat:
             return
         self._checked_kinds |= kinds
         arguments = {**self.arguments, "tools": tools}
-        escaped = self.escaper.escape_messages(messages)
         try:
-            reach.left_out(escaped, arguments, lambda *given: [self.tokenizer.render(*given)])
+            reach.left_out(messages, arguments, lambda *given: [self.tokenizer.render(*given)])
         except InputError as error:
             self.warn(str(error))
 
     def _render_around_replies(
-        self, messages: Messages, tools: Any, as_sampled: AsSampled, rejection: InputError
+        self,
+        messages: Messages,
+        replies: list[SampledReply | None],
+        tools: Any,
+        rejection: InputError,
     ) -> str:
         """Render messages that the template rejects, in case the policy's replies are the cause.
 
         Llama 3.1's template rejects two calls in a message, say. Left unscored, such a mistake
         would never be corrected. So the replies go in as they were sampled, unseen by the template.
         """
-        replies: dict[str, str] = {}
+        texts: dict[str, str] = {}
         stand_ins = []
-        for message, escaped in zip(messages, self.escaper.escape_messages(messages), strict=True):
-            reply = as_sampled(message)
+        for message, reply in zip(messages, replies, strict=True):
             if reply is None:
-                stand_ins.append(escaped)
+                stand_ins.append(message)
             else:
-                placeholder = _PLACEHOLDER.format(len(replies))
-                replies[placeholder] = self.escaper.escape(reply, "assistant")
+                placeholder = _PLACEHOLDER.format(len(texts))
+                texts[placeholder] = self.escaper.escape_sampled(reply.text, reply.spelled)
                 stand_ins.append({"role": "assistant", "content": placeholder})
-        if not replies:
+        if not texts:
             raise rejection
         for attempt in (stand_ins, _results_as_user_messages(stand_ins)):
             try:
                 text = self._render(attempt, tools)
             except InputError:
                 continue
-            for placeholder, reply in replies.items():
-                text = text.replace(placeholder, reply)
+            for placeholder, sampled in texts.items():
+                text = text.replace(placeholder, sampled)
             return text
         raise rejection
 

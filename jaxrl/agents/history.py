@@ -1,14 +1,23 @@
 """From messages to the tokens that the policy reads, and from its tokens to a message."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxrl.agents.chat_format import ChatFormat
+from jaxrl.agents.chat_format import ChatFormat, SampledReply
 from jaxrl.agents.requests import ChatRequest, ChatResponse
 from jaxrl.errors import InputError, LimitReached
-from jaxrl.tokenization.escaping import unescape
+from jaxrl.tokenization.escaping import text_after, unescape
+from jaxrl.tokenization.limits import parsed
 from jaxrl.tokenization.tool_calls import split_tool_calls
 from jaxrl.types import Turn
+
+
+class _ClosedTurn(NamedTuple):
+    """A finished turn, with the texts of its prompt and its response."""
+
+    prompt_text: str
+    response_text: str
+    turn: Turn
 
 
 class TokenHistory:
@@ -23,10 +32,9 @@ class TokenHistory:
         self._tokenizer = chat.tokenizer
         self._prompt_text = ""
         """The prompt of the turn that was opened last."""
-        self._closed_turns: list[tuple[str, Turn]] = []
-        """Each finished turn, after the text of its prompt and response."""
-        self._sampled: dict[tuple[str, ...], str] = {}
-        """The text that was sampled for each response, by the `_identity` of its message."""
+        self._closed_turns: list[_ClosedTurn] = []
+        self._replies: dict[tuple[str, ...], SampledReply] = {}
+        """Each response by the `_identity` of its message, with its calls' ids and without."""
 
     def open_turn(self, request: ChatRequest) -> Turn:
         """A new turn, with the tokens that the policy is to read and none sampled yet."""
@@ -67,7 +75,7 @@ class TokenHistory:
                 }
                 for number, (name, given) in enumerate(calls)
             ]
-        self._sampled[_identity(message)] = turn.completion
+        self._remember_reply(message, turn)
         return ChatResponse(
             message=message,
             finish_reason="tool_calls" if calls else turn.stop_reason or "stop",
@@ -75,17 +83,32 @@ class TokenHistory:
             completion_tokens=len(turn.tokens),
         )
 
-    def _as_sampled(self, message: dict[str, Any]) -> str | None:
-        return self._sampled.get(_identity(message)) if message["role"] == "assistant" else None
+    def _as_sampled(self, message: dict[str, Any]) -> SampledReply | None:
+        """An agent may give the calls ids of its own, so those only tell like replies apart."""
+        if message["role"] != "assistant":
+            return None
+        identity = _identity(message)
+        return self._replies.get(identity + _call_ids(message)) or self._replies.get(identity)
+
+    def _remember_reply(self, message: dict[str, Any], turn: Turn) -> None:
+        spelled = self._chat.escaper.spelled(turn.completion, turn.tokens)
+        if "tool_calls" in message:  # The text on the two sides of a call may join to spell one.
+            spelled |= self._chat.escaper.spelled(message["content"] or "", turn.tokens)
+        reply = SampledReply(text=turn.completion, spelled=spelled)
+        identity = _identity(message)
+        self._replies[identity + _call_ids(message)] = reply
+        self._replies.setdefault(identity, reply)
 
     def _encode(self, text: str) -> tuple[list[int], str]:
         """A prompt's tokens, and the part of its text that no earlier turn covers."""
-        for earlier_text, earlier in reversed(self._closed_turns):
-            if text.startswith(earlier_text) and text != earlier_text:
-                new_text = text.removeprefix(earlier_text)
-                last_token_text = self._tokenizer.decode(earlier.tokens[-1:])
+        for closed in reversed(self._closed_turns):
+            if not text.startswith(closed.prompt_text):
+                continue
+            new_text = text_after(text.removeprefix(closed.prompt_text), closed.response_text)
+            if new_text:
+                last_token_text = self._tokenizer.decode(closed.turn.tokens[-1:])
                 new_tokens = self._chat.escaper.encode(new_text, context=last_token_text)
-                return earlier.sequence + new_tokens, new_text
+                return closed.turn.sequence + new_tokens, new_text
         return self._chat.escaper.encode(text), text
 
     def _remember(self, turn: Turn) -> None:
@@ -97,10 +120,18 @@ class TokenHistory:
         with_space = decode(token_before + turn.tokens).removeprefix(decode(token_before))
         for spelling in sorted({without_space, with_space}):
             if spelling:
-                self._closed_turns.append((self._prompt_text + spelling, turn))
+                closed = _ClosedTurn(
+                    prompt_text=self._prompt_text, response_text=unescape(spelling), turn=turn
+                )
+                self._closed_turns.append(closed)
 
 
 def _identity(message: dict[str, Any]) -> tuple[str, ...]:
     """What tells one of the policy's messages from the others when an agent sends it back."""
-    call_ids = [str(call.get("id")) for call in message.get("tool_calls", ())]
-    return (message.get("content") or "", *call_ids)
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [(function["name"], parsed(function["arguments"])) for function in functions]
+    return (message.get("content") or "", json.dumps(calls, sort_keys=True))
+
+
+def _call_ids(message: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(str(call.get("id")) for call in message.get("tool_calls", ()))

@@ -5,14 +5,14 @@ given a `BREAK` before it goes into the chat template, and its two sides are the
 """
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from jaxrl.errors import InputError
 from jaxrl.tokenization.codecs import any_of
-from jaxrl.tokenization.messages import meaning
+from jaxrl.tokenization.messages import Message, meaning
 from jaxrl.tokenization.tokenizer import Tokenizer
-from jaxrl.types import Messages
 
 BREAK = "\ufdd0\ufdd1"
 """Two of the code points that Unicode keeps for a program's own use."""
@@ -26,33 +26,48 @@ class Escaper:
         special = [*tokenizer.special_tokens.values(), *tokenizer.without_embedding]
         # Not every model flags the tokens between its turns as special.
         turn_marks = _added_tokens_in(_plain_conversation(tokenizer), tokenizer)
+        stops = [tokenizer.added_tokens.get(index, "") for index in tokenizer.stop_ids]
+        self._never_in_reply = [*stops, *tokenizer.without_embedding]
+        self._controls = any_of([*special, *turn_marks])
         self._in_others = _starts_of([*special, *turn_marks])
         self._by_role = {
             # A prompt may speak of `<think>` and `<tool_response>`, but a tool's result may not.
             "tool": _starts_of([*special, *_added_tokens_in(tokenizer.template_source, tokenizer)]),
-            # The policy may write control tokens, such as those that open a tool call.
-            "assistant": _starts_of(tokenizer.without_embedding),
+            # The policy may write other control tokens, such as those that open a tool call.
+            "assistant": _starts_of([*self._never_in_reply, *turn_marks]),
         }
 
-    def escape_messages(self, messages: Messages) -> Messages:
-        return [
-            {
-                key: value if key == "role" else self.escape(value, message["role"])
-                for key, value in message.items()
-            }
-            for message in messages
-        ]
+    def escape_message(self, message: Message) -> Message:
+        role = message["role"]
+        escaped = {key: self.escape(value, role) for key, value in message.items()}
+        if "tool_calls" in message:
+            escaped["tool_calls"] = [self._escape_call(call) for call in message["tool_calls"]]
+        return escaped | {"role": role}
 
     def escape(self, value: Any, role: str) -> Any:
         """A part of a message of this role, with a `BREAK` inside each control token."""
         if isinstance(value, str):
-            starts = self._by_role.get(meaning(role), self._in_others)
-            return starts.sub(lambda first_character: first_character[0] + BREAK, value)
-        if isinstance(value, list):
+            return _broken(value, self._by_role.get(meaning(role), self._in_others))
+        if isinstance(value, list | tuple):
             return [self.escape(item, role) for item in value]
         if isinstance(value, dict):
-            return {key: self.escape(item, role) for key, item in value.items()}
+            return {self.escape(key, role): self.escape(item, role) for key, item in value.items()}
         return value
+
+    def spelled(self, text: str, tokens: Sequence[int]) -> set[str]:
+        """The control tokens that a text holds more often than the sampled `tokens` do."""
+        sampled = Counter(map(self._tokenizer.added_tokens.get, tokens))
+        return set(Counter(self._controls.findall(text)) - sampled)
+
+    def escape_sampled(self, text: str, spelled: Collection[str]) -> str:
+        """The policy's own text. It keeps the control tokens that were sampled as such."""
+        return _broken(text, _starts_of([*self._never_in_reply, *sorted(spelled)]))
+
+    def _escape_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        """A call may quote a tool's result, and so is trusted no more than one."""
+        function = {key: self.escape(value, "tool") for key, value in call["function"].items()}
+        rest = {key: self.escape(value, "tool") for key, value in call.items() if key != "function"}
+        return rest | {"function": function}
 
     def encode(self, text: str, context: str | None = None) -> list[int]:
         """The ids of rendered text, which follows `context` if that is given."""
@@ -68,6 +83,25 @@ class Escaper:
 
 def unescape(text: str) -> str:
     return text.replace(BREAK, "")
+
+
+def text_after(escaped: str, start: str) -> str | None:
+    """The rest of a text that begins with `start`, apart from its breaks; else None."""
+    pieces = escaped.split(BREAK)
+    position = 0
+    for index, piece in enumerate(pieces):
+        if position + len(piece) >= len(start):
+            if not piece.startswith(start[position:]):
+                return None
+            return BREAK.join([piece[len(start) - position :], *pieces[index + 1 :]])
+        if not start.startswith(piece, position):
+            return None
+        position += len(piece)
+    return None
+
+
+def _broken(text: str, starts: re.Pattern[str]) -> str:
+    return starts.sub(lambda first_character: first_character[0] + BREAK, text)
 
 
 def _starts_of(tokens: Iterable[str]) -> re.Pattern[str]:
