@@ -34,6 +34,7 @@ from jaxrl.types import (
 
 if TYPE_CHECKING:
     from jaxrl.models.model import Model
+    from jaxrl.models.spec import ModelSpec
 
 Json = Mapping[str, Any]
 
@@ -189,6 +190,13 @@ def encode_model(
         "template arguments": model.settings.template_arguments or {},
         "LoRA settings": lora and {"rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets},
     }
+    stored |= _encode_later_parts(spec)
+    stored["rope_scaling"] |= _without_defaults(
+        llama_4_scaling_beta=scaling.llama_4_scaling_beta,
+        partial_rotary_factor=scaling.partial_rotary_factor,
+        short_factor=scaling.short_factor,
+        long_factor=scaling.long_factor,
+    )
     if lora and model.settings.random_weights:
         stored["run.seed of the random base"] = model.seed
     if base is not None:
@@ -196,6 +204,51 @@ def encode_model(
     if adapter is not None:
         stored["starting adapter"] = adapter
     return json.loads(json.dumps(stored))  # with lists for tuples, as a checkpoint gives it back
+
+
+def _encode_later_parts(spec: ModelSpec) -> dict[str, Any]:
+    """The parts that most models lack. A key is absent if the model lacks its part."""
+    delta_net = spec.delta_net
+    experts = spec.experts
+    return _without_defaults(
+        partial_rotary_factor=spec.partial_rotary_factor,
+        layers_without_rope=spec.layers_without_rope,
+        use_qk_norm=spec.use_qk_norm,
+        linear_layers=spec.linear_layers,
+        delta_net=delta_net
+        and {
+            "key_heads": delta_net.key_heads,
+            "value_heads": delta_net.value_heads,
+            "key_dim": delta_net.key_dim,
+            "value_dim": delta_net.value_dim,
+            "conv_width": delta_net.conv_width,
+        },
+        expert_layers=spec.expert_layers,
+        experts=experts
+        and {
+            "count": experts.count,
+            "active": experts.active,
+            "size": experts.size,
+            "renormalizes": experts.renormalizes,
+            "scale": experts.scale,
+            "groups": experts.groups,
+            "active_groups": experts.active_groups,
+            "shared_size": experts.shared_size,
+        },
+        global_head_dim=spec.global_head_dim,
+        num_global_key_value_heads=spec.num_global_key_value_heads,
+        attention_k_eq_v=spec.attention_k_eq_v,
+        num_kv_shared_layers=spec.num_kv_shared_layers,
+        use_double_wide_mlp=spec.use_double_wide_mlp,
+        hidden_size_per_layer_input=spec.hidden_size_per_layer_input,
+    )
+
+
+def _without_defaults(*, partial_rotary_factor: float, **parts: Any) -> dict[str, Any]:
+    stored = {key: value for key, value in parts.items() if value}
+    if partial_rotary_factor != 1:
+        stored["partial_rotary_factor"] = partial_rotary_factor
+    return stored
 
 
 def encode_collector(state: CollectorState) -> dict[str, Any]:

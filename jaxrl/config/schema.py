@@ -90,6 +90,17 @@ class ModelConfig:
     lora_path: str | None = setting(
         None, "A PEFT adapter's folder to start from. The other `lora_` settings must match it."
     )
+    replay_routing: bool = setting(
+        True, "In a mixture of experts, the trainer uses the experts that the sampler chose."
+    )
+    long_rope: bool = setting(
+        False,
+        "For a model with LongRoPE: use its long factors at all positions, and so its whole "
+        "context. By default it has its short factors, and its original context.",
+    )
+    chat_template: str | None = setting(
+        None, "A Jinja file that takes the place of the model's chat template."
+    )
     template_arguments: dict[str, Any] | None = setting(
         None, "Passed to the chat template, such as `{'enable_thinking': False}` or `tools`."
     )
@@ -231,6 +242,11 @@ class RolloutConfig:
     )
     endpoint: bool = setting(
         False, "Give each episode an OpenAI-compatible URL and key (extra `agents`)."
+    )
+    tool_format: str | None = setting(
+        None,
+        "How the policy writes tool calls: a built-in name or `file.py:function`. By default it "
+        "is found from the chat template. See agents.md.",
     )
     max_turns: int = setting(
         16, "The most responses that the policy gives in an episode.", at_least=1, at_most=2000
@@ -498,6 +514,12 @@ class MeshConfig:
         1,
         "Tensor parallelism: the devices that split the heads, the MLP and the vocabulary.",
         at_least=-1,
+    )
+    expert: int = setting(
+        1,
+        "Expert parallelism: the devices that split a layer's experts in training. In all other "
+        "layers they act as `fsdp` does.",
+        at_least=1,
     )
     sampler_tensor: int | None = setting(
         None,

@@ -25,6 +25,7 @@ Axes = tuple[str | None, ...]
 RULES = {
     "batch": ("data", "fsdp", "replica"),
     "embed": ("fsdp",),
+    "experts": ("expert", "tensor", "fsdp"),
     "heads": ("tensor", "fsdp"),
     "kv_heads": ("tensor", "fsdp"),
     "mlp": ("tensor", "fsdp"),

@@ -10,6 +10,7 @@ from jaxtyping import Array
 from jaxrl.kernels.attention import AttentionOptions, PackedAttention, PrefixMask
 from jaxrl.kernels.cpu.paged import cpu_attention
 from jaxrl.kernels.cpu.tiled import tiled_attention
+from jaxrl.kernels.experts import ExpertKernel, dense_experts
 from jaxrl.kernels.gpu.by_sequence import attention_by_sequence
 from jaxrl.kernels.paged import PagedAttention
 from jaxrl.kernels.xla import attention as xla
@@ -50,6 +51,7 @@ class Kernels:
     """The trainer's kernel."""
     paged: PagedKernel = PagedKernel()
     """The sampler's kernels."""
+    experts: ExpertKernel = dense_experts
 
     def __str__(self) -> str:
         return f"{self.packed_name} for training, {self.paged.name} for sampling"

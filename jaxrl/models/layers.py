@@ -1,4 +1,4 @@
-"""The parts of the transformer: linear maps, norms, attention, the MLP, and a layer made of them.
+"""The smallest parts of the transformer: parameters, linear maps and norms.
 
 A parameter's path in the module tree is its name in a Hugging Face checkpoint, so the attributes
 that hold parameters must keep their names.
@@ -8,7 +8,9 @@ In training, the compiler shards the parameters and adds the collectives. The sa
 notice that from the shapes, and then sum over the tensor axis themselves.
 """
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,15 +19,29 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxrl.distributed.mesh import Axes
 from jaxrl.kernels.matmul import project
 from jaxrl.models.spec import ModelSpec
 
 Hidden = Float[Array, "*batch embed"]
-Constrain = Callable[[Array, Axes], Array]
-"""A function that tells the compiler how to shard an activation, given its logical axes."""
-CoreAttention = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
-"""Attention without its projections: (queries, keys, values, cache) to (output, new cache)."""
+
+_STANDS_FOR = {
+    **dict.fromkeys(["qkv_proj", "in_proj_qkv", "in_proj_qkvz"], ("q_proj", "k_proj", "v_proj")),
+    "in_proj_z": ("o_proj",),
+    "out_proj": ("o_proj",),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
+"""The projections that Llama lacks, and the LoRA targets of which any gives one an adapter."""
+
+
+class Section(NamedTuple):
+    """A stretch of a dimension that the tensor axis splits by whole heads."""
+
+    heads: int
+    width: int
+
+    def heads_per_shard(self, shards: int) -> int:
+        """Key-value heads are repeated until they divide by the shards. Others always do."""
+        return math.lcm(self.heads, shards) // shards
 
 
 class Dimension(NamedTuple):
@@ -34,6 +50,19 @@ class Dimension(NamedTuple):
     axis: str | None
     """The logical axis, which `distributed.mesh.RULES` maps to the mesh. None is never sharded."""
     size: int
+    sections: tuple[Section, ...] = ()
+    """What lies along it, such as the queries, keys and values of a fused projection."""
+
+    @classmethod
+    def of(cls, axis: str, *sections: Section) -> "Dimension":
+        size = sum(section.heads * section.width for section in sections)
+        return cls(axis=axis, size=size, sections=sections)
+
+
+def split_sections(x: Array, sections: Sequence[Section], shards: int) -> list[Array]:
+    """Split the last axis, which holds one shard's part of each section."""
+    sizes = [section.heads_per_shard(shards) * section.width for section in sections]
+    return jnp.split(x, list(itertools.accumulate(sizes[:-1])), axis=-1)
 
 
 @dataclass(frozen=True)
@@ -46,19 +75,31 @@ class Lora:
     """The names of the projections that get an adapter, such as `q_proj`."""
 
 
-def _param(*dimensions: Dimension, init_mean: float = 0, init_std: float = 0) -> nnx.Param[Any]:
-    """A parameter without a value: its shape, its logical axes, and how a random one is drawn."""
+def new_param(
+    *dimensions: Dimension,
+    init_mean: float = 0,
+    init_std: float = 0,
+    keeps_float32: bool = False,
+    is_buffer: bool = False,
+) -> nnx.Param[Any]:
+    """A parameter without a value. `network.ParamSpec` says what the arguments mean."""
     shape = tuple(dimension.size for dimension in dimensions)
-    axes = tuple(dimension.axis for dimension in dimensions)
-    placeholder = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return nnx.Param(placeholder, axes=axes, init_mean=init_mean, init_std=init_std)
+    return nnx.Param(
+        jax.ShapeDtypeStruct(shape, jnp.float32),
+        axes=tuple(dimension.axis for dimension in dimensions),
+        sections=dimensions[0].sections,
+        init_mean=init_mean,
+        init_std=init_std,
+        keeps_float32=keeps_float32,
+        is_buffer=is_buffer,
+    )
 
 
 class Matrix(nnx.Module):
     """A weight of the shape (outputs, inputs), for a product or as a table of embeddings."""
 
     def __init__(self, outputs: Dimension, inputs: Dimension, init_std: float) -> None:
-        self.weight = _param(outputs, inputs, init_std=init_std)
+        self.weight = new_param(outputs, inputs, init_std=init_std)
         self.output_size = outputs.size
         self.input_size = inputs.size
 
@@ -84,7 +125,8 @@ class Linear(Matrix):
         self, outputs: Dimension, inputs: Dimension, init_std: float, bias: bool, lora: Lora | None
     ) -> None:
         super().__init__(outputs, inputs, init_std)
-        self.bias = _param(outputs) if bias else None
+        self.sections = outputs.sections
+        self.bias = new_param(outputs) if bias else None
         self.lora_scale = lora.alpha / lora.rank if lora else 0
         if lora:
             # A starts with the variance that PEFT gives it. B starts at 0, and so does the update.
@@ -103,113 +145,46 @@ class Linear(Matrix):
             y += self.bias[...].astype(x.dtype)
         return y
 
+    def split(self, x: Float[Array, "*batch inputs"], shards: int) -> list[Array]:
+        """The output's sections, of which this device has one part in `shards`."""
+        return split_sections(self(x), self.sections, shards)
 
-def _projection(
+
+def projection(
     spec: ModelSpec, lora: Lora, name: str, *, inputs: Dimension, outputs: Dimension, bias: bool
 ) -> Linear:
     """The projection called `name`, with an adapter if it is one of LoRA's targets."""
-    adapter = lora if name in lora.targets else None
+    is_target = not set(_STANDS_FOR.get(name, (name,))).isdisjoint(lora.targets)
+    adapter = lora if is_target else None
     return Linear(outputs, inputs, init_std=spec.initializer_range, bias=bias, lora=adapter)
+
+
+def rms_normed(x: Array, epsilon: float, is_split: bool = False) -> Array:
+    """`x` in float32, with a mean square of 1 along its last axis.
+
+    `is_split` says that the devices of the tensor axis each have a part of that axis.
+    """
+    x = x.astype(jnp.float32)
+    mean_square = jnp.square(x).mean(-1, keepdims=True)
+    if is_split:
+        mean_square = jax.lax.pmean(mean_square, "tensor")
+    return x * jax.lax.rsqrt(mean_square + epsilon)
 
 
 class RMSNorm(nnx.Module):
     """Root-mean-square normalisation of the last axis, computed in float32."""
 
-    def __init__(self, spec: ModelSpec, size: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, size: int | Dimension, zero_centred: bool | None = None
+    ) -> None:
         self.epsilon = spec.rms_norm_eps
-        self.zero_centred = spec.family.gemma_layers  # Gemma scales by 1 + weight.
-        self.weight = _param(
-            Dimension(axis=None, size=size), init_mean=0 if self.zero_centred else 1
-        )
+        self.zero_centred = spec.family.zero_centred_norms if zero_centred is None else zero_centred
+        dimension = size if isinstance(size, Dimension) else Dimension(axis=None, size=size)
+        self.weight = new_param(dimension, init_mean=0 if self.zero_centred else 1)
 
-    def __call__(self, x: Array) -> Array:
-        normed = x.astype(jnp.float32)
+    def __call__(self, x: Array, is_split: bool = False) -> Array:
+        normed = rms_normed(x, self.epsilon, is_split)
         weight = self.weight[...].astype(x.dtype)
-        normed *= jax.lax.rsqrt(jnp.square(normed).mean(-1, keepdims=True) + self.epsilon)
         if self.zero_centred:
             return (normed * (1 + weight.astype(jnp.float32))).astype(x.dtype)
         return normed.astype(x.dtype) * weight
-
-
-class Attention(nnx.Module):
-    """Grouped-query self-attention: the projections around a `CoreAttention`."""
-
-    def __init__(self, spec: ModelSpec, lora: Lora) -> None:
-        embed = Dimension(axis="embed", size=spec.hidden_size)
-        heads = Dimension(axis="heads", size=spec.num_attention_heads * spec.head_dim)
-        kv_heads = Dimension(axis="kv_heads", size=spec.num_key_value_heads * spec.head_dim)
-        bias = spec.attention_bias or spec.family.qkv_bias
-        self.q_proj = _projection(spec, lora, "q_proj", inputs=embed, outputs=heads, bias=bias)
-        self.k_proj = _projection(spec, lora, "k_proj", inputs=embed, outputs=kv_heads, bias=bias)
-        self.v_proj = _projection(spec, lora, "v_proj", inputs=embed, outputs=kv_heads, bias=bias)
-        self.o_proj = _projection(
-            spec, lora, "o_proj", inputs=heads, outputs=embed, bias=spec.attention_bias
-        )
-        self.head_dim = spec.head_dim
-        self.has_qk_norm = spec.family.qk_norm
-        if self.has_qk_norm:
-            self.q_norm = RMSNorm(spec, spec.head_dim)
-            self.k_norm = RMSNorm(spec, spec.head_dim)
-
-    def __call__(self, x: Hidden, core: CoreAttention, cache: Any) -> tuple[Hidden, Any]:
-        batch_shape = x.shape[:-1]
-        q = self.q_proj(x).reshape(*batch_shape, -1, self.head_dim)
-        k = self.k_proj(x).reshape(*batch_shape, -1, self.head_dim)
-        v = self.v_proj(x).reshape(*batch_shape, -1, self.head_dim)
-        if self.has_qk_norm:
-            q = self.q_norm(q)
-            k = self.k_norm(k)
-        output, cache = core(q, k, v, cache)
-        return self.o_proj(output.reshape(*batch_shape, -1)), cache
-
-
-class MLP(nnx.Module):
-    """A gated feed-forward block: SwiGLU, or GeGLU in Gemma."""
-
-    def __init__(self, spec: ModelSpec, lora: Lora) -> None:
-        embed = Dimension(axis="embed", size=spec.hidden_size)
-        mlp = Dimension(axis="mlp", size=spec.intermediate_size)
-        bias = spec.mlp_bias
-        self.gate_proj = _projection(spec, lora, "gate_proj", inputs=embed, outputs=mlp, bias=bias)
-        self.up_proj = _projection(spec, lora, "up_proj", inputs=embed, outputs=mlp, bias=bias)
-        self.down_proj = _projection(spec, lora, "down_proj", inputs=mlp, outputs=embed, bias=bias)
-        self.uses_gelu = spec.family.gemma_layers
-
-    def __call__(self, x: Hidden, constrain: Constrain) -> Hidden:
-        gate = self.gate_proj(x)
-        gate = jax.nn.gelu(gate) if self.uses_gelu else jax.nn.silu(gate)
-        inner = constrain(gate * self.up_proj(x), ("batch", None, "mlp"))
-        return self.down_proj(inner)
-
-
-class Layer(nnx.Module):
-    """One transformer layer: attention and then an MLP, each added to the residual stream.
-
-    Each block has a norm before it. In Gemma it has one after it too, and there the name
-    `post_attention_layernorm` means the norm after attention, not the one before the MLP.
-    """
-
-    def __init__(self, spec: ModelSpec, lora: Lora) -> None:
-        self.input_layernorm = RMSNorm(spec, spec.hidden_size)
-        self.self_attn = Attention(spec, lora)
-        self.post_attention_layernorm = RMSNorm(spec, spec.hidden_size)
-        self.mlp = MLP(spec, lora)
-        self.has_post_norms = spec.family.gemma_layers
-        if self.has_post_norms:
-            self.pre_feedforward_layernorm = RMSNorm(spec, spec.hidden_size)
-            self.post_feedforward_layernorm = RMSNorm(spec, spec.hidden_size)
-
-    def __call__(
-        self, x: Hidden, core: CoreAttention, cache: Any, constrain: Constrain
-    ) -> tuple[Hidden, Any]:
-        by_batch = ("batch", None, None)
-        x = constrain(x, by_batch)
-        attended, cache = self.self_attn(self.input_layernorm(x), core, cache)
-        if self.has_post_norms:
-            x = constrain(x + self.post_attention_layernorm(attended), by_batch)
-            transformed = self.mlp(self.pre_feedforward_layernorm(x), constrain)
-            x += self.post_feedforward_layernorm(transformed)
-        else:
-            x = constrain(x + attended, by_batch)
-            x += self.mlp(self.post_attention_layernorm(x), constrain)
-        return x, cache

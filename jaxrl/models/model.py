@@ -94,8 +94,9 @@ class Model:
             spec.check_tensor_axis("mesh.sampler_tensor", mesh_settings.sampler_tensor)
 
         self.dtype = settings.dtype or ("float32" if platform(self.mesh) == "cpu" else "bfloat16")
+        param_specs = self.network.param_specs
         self.abstract_params: AbstractParams = {
-            name: like if trainable else like.update(dtype=self.dtype)
+            name: like if trainable else like.update(dtype=param_specs[name].dtype(self.dtype))
             for name, like in self.network.abstract(self.mesh, self.dtype).items()
         }
         self.kernels = Kernels()

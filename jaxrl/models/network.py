@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxrl.distributed.mesh import Axes, sharding
 from jaxrl.distributed.randomness import Purpose, root_key
-from jaxrl.models.layers import Lora
+from jaxrl.models.layers import Lora, Section
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.transformer import Transformer
 
@@ -36,6 +36,15 @@ class ParamSpec:
     init_mean: float
     init_std: float
     """A random value is drawn from the normal distribution with this mean and deviation."""
+    sections: tuple[Section, ...]
+    """The heads along the first dimension, where the tensor axis must keep them whole."""
+    keeps_float32: bool
+    """Whether it stays float32 in any compute type."""
+    is_buffer: bool
+    """Whether training must leave it as it is. It is stored with the trained parameters."""
+
+    def dtype(self, compute_type: str) -> str:
+        return "float32" if self.keeps_float32 else compute_type
 
 
 class Network:
@@ -63,6 +72,9 @@ class Network:
                 axes=param.axes,
                 init_mean=param.init_mean,
                 init_std=param.init_std,
+                sections=param.sections,
+                keeps_float32=param.keeps_float32,
+                is_buffer=param.is_buffer,
             )
             for path, param in nnx.to_flat_state(state)
         }
@@ -101,7 +113,7 @@ class Network:
         return {
             name: jax.ShapeDtypeStruct(
                 shape=self.param_specs[name].shape,
-                dtype="float32" if name in trained else dtype,
+                dtype="float32" if name in trained else self.param_specs[name].dtype(dtype),
                 sharding=param_sharding,
             )
             for name, param_sharding in self.shardings(mesh).items()
@@ -110,18 +122,24 @@ class Network:
     def for_sampling(self, params: Params, mesh: Mesh, dtype: str) -> Params:
         """Some or all parameters as the sampler needs them, in the compute type `dtype`.
 
-        Key-value heads are repeated until each device of the tensor axis can hold whole heads.
+        Each device of the tensor axis gets its own heads of every section side by side. For that,
+        key-value heads are repeated until they divide by the axis.
         """
-        kv_heads = self.spec.num_key_value_heads
-        copies = self.spec.split_kv_heads(mesh.shape["tensor"]) // kv_heads
         result = {}
         for name, param in params.items():
-            param = param.astype(dtype)
-            if self.param_specs[name].axes[0] == "kv_heads":
-                by_head = param.reshape(kv_heads, -1)
-                param = jnp.repeat(by_head, copies, axis=0).reshape(-1, *param.shape[1:])
+            param_spec = self.param_specs[name]
+            param = param.astype(param_spec.dtype(dtype))
+            if self.is_rearranged(name, mesh):
+                param = _by_shard(param, param_spec.sections, mesh.shape["tensor"])
             result[name] = param
         return result
+
+    def is_rearranged(self, name: str, mesh: Mesh) -> bool:
+        """Whether `for_sampling` repeats or reorders a parameter's rows."""
+        sections = self.param_specs[name].sections
+        tensor = mesh.shape["tensor"]
+        is_repeated = any(section.heads % tensor for section in sections)
+        return is_repeated or (len(sections) > 1 and tensor > 1)
 
     @property
     def passes_per_gradient(self) -> int:
@@ -131,12 +149,23 @@ class Network:
     def forward_flops(self, tokens: int, targets: int) -> float:
         """The FLOPs of a forward pass over `tokens`, of which `targets` reach the output head.
 
-        Only products with parameters count, so attention's scores do not.
+        Only products with parameters count, so attention's scores do not, and of the experts only
+        those that a token takes.
         """
         table_size = self.spec.vocab_size * self.spec.hidden_size
-        table_count = 1 if self.spec.tie_word_embeddings else 2
-        layers_size = self.size - table_size * table_count
-        return 2.0 * (layers_size * tokens + table_size * targets)
+        return 2.0 * (self._active_size * tokens + table_size * targets)
+
+    @functools.cached_property
+    def _active_size(self) -> float:
+        """The number of parameters that a token is multiplied by, without the output head."""
+        size = 0.0
+        for name, param_spec in self.param_specs.items():
+            if param_spec.axes[0] == "experts":
+                assert self.spec.experts is not None
+                size += self.count([name]) * self.spec.experts.active / self.spec.experts.count
+            elif param_spec.axes[0] != "vocab":
+                size += self.count([name])
+        return size
 
     def random_params(self, abstract: Mapping[str, jax.ShapeDtypeStruct], seed: int) -> Params:
         """Random values for the parameters in `abstract`, made on the devices that will hold them.
@@ -150,6 +179,19 @@ class Network:
             name_hash = np.uint32(zlib.crc32(name.encode()))
             params[name] = _initial(key, name_hash, like, param_spec.init_mean, param_spec.init_std)
         return params
+
+
+def _by_shard(param: jax.Array, sections: Iterable[Section], shards: int) -> jax.Array:
+    """The rows in the order of the shards, and for each shard in the order of the sections."""
+    parts = []
+    start = 0
+    for section in sections:
+        rows = param[start : start + section.heads * section.width]
+        copies = section.heads_per_shard(shards) * shards // section.heads
+        repeated = jnp.repeat(rows.reshape(section.heads, -1), copies, axis=0)
+        parts.append(repeated.reshape(shards, -1, *param.shape[1:]))
+        start += len(rows)
+    return jnp.concatenate(parts, axis=1).reshape(-1, *param.shape[1:])
 
 
 def _name(path: tuple[Any, ...]) -> str:

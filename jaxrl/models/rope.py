@@ -1,11 +1,14 @@
-"""The frequencies of rotary position embeddings (RoPE), and their scaling to longer contexts."""
+"""Rotary position embeddings (RoPE), and their scaling to longer contexts."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jaxrl.errors import InputError
 
@@ -15,8 +18,15 @@ _TYPES: dict[str, tuple[set[str], set[str]]] = {
     "default": (set(), set()),
     "linear": ({"factor"}, set()),
     "llama3": ({"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL}, set()),
-    "yarn": ({"factor"}, {"attention_factor", "beta_fast", "beta_slow", _ORIGINAL}),
+    "yarn": (
+        {"factor"},
+        {"attention_factor", "beta_fast", "beta_slow", "llama_4_scaling_beta", _ORIGINAL},
+    ),
+    "proportional": (set(), {"factor", "partial_rotary_factor"}),
+    "longrope": ({_ORIGINAL}, {"factor", "attention_factor"}),
 }
+# Text has one position on all axes of a multimodal RoPE, and the context is a setting of its own.
+_IRRELEVANT = ("mrope_section", "mrope_interleaved", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,14 @@ class RopeScaling:
     beta_slow: float = 1.0
     attention_factor: float = 1.0
     """A factor on both queries and keys."""
+    llama_4_scaling_beta: float = 0.0
+    """Queries grow by this times the logarithm of how many original contexts lie behind them."""
+    partial_rotary_factor: float = 1.0
+    """The share of the frequencies that are not 0, in the `proportional` type."""
+    short_factor: tuple[float, ...] = ()
+    """LongRoPE's divisor of each frequency, within the original context."""
+    long_factor: tuple[float, ...] = ()
+    """The same for a longer sequence."""
 
     def frequencies(self, theta: float, head_dim: int) -> np.ndarray:
         """The angle per position, for each pair of a head's dimensions.
@@ -59,7 +77,57 @@ class RopeScaling:
             last = min(head_dim - 1, math.ceil(pair_that_makes(self.beta_slow)))
             band = (first, max(last, first + 1e-3))
             return unscaled * np.interp(pairs, band, (1, 1 / self.factor))
-        return unscaled / self.factor
+        if self.rope_type == "longrope":
+            return unscaled / np.array(self.short_factor)
+        is_turned = pairs < int(self.partial_rotary_factor * head_dim // 2)
+        return np.where(is_turned, unscaled / self.factor, 0)
+
+
+class Rotation(NamedTuple):
+    """How RoPE turns the queries and keys of some tokens."""
+
+    cos: Float[Array, "*batch 1 pairs"]
+    sin: Float[Array, "*batch 1 pairs"]
+    query_factor: Float[Array, "*batch 1 1"] | None
+
+    def keys(self, x: Float[Array, "*batch heads dim"]) -> Array:
+        return self._turn(x).astype(x.dtype)
+
+    def queries(self, x: Float[Array, "*batch heads dim"], scale: float) -> Array:
+        factor = scale if self.query_factor is None else scale * self.query_factor
+        return (factor * self._turn(x)).astype(x.dtype)
+
+    def _turn(self, x: Array) -> Array:
+        pairs = self.cos.shape[-1]
+        first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        return jnp.concatenate([*turned, rest], -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    """One layer's RoPE. It turns the first `dim` numbers of a head."""
+
+    theta: float
+    scaling: RopeScaling
+    dim: int
+
+    def rotation(self, positions: Int[Array, "*batch"]) -> Rotation:
+        scaling = self.scaling
+        positions = positions[..., None, None]
+        angles = positions * scaling.frequencies(self.theta, self.dim).astype(np.float32)
+        # XLA:CPU would compute a cosine again for each layer and head, but it keeps the result of a
+        # division. The barrier hides from it that the divisor is 1.
+        one = jax.lax.optimization_barrier(jnp.ones((), jnp.float32))
+        query_factor = None
+        if scaling.llama_4_scaling_beta:
+            contexts = jnp.maximum(positions, 0) // scaling.original_max_position_embeddings
+            query_factor = 1 + scaling.llama_4_scaling_beta * jnp.log1p(contexts)
+        return Rotation(
+            cos=scaling.attention_factor * jnp.cos(angles) / one,
+            sin=scaling.attention_factor * jnp.sin(angles) / one,
+            query_factor=query_factor,
+        )
 
 
 def read_scaling(settings: Mapping[str, Any], context: int, where: str) -> RopeScaling:
@@ -67,11 +135,18 @@ def read_scaling(settings: Mapping[str, Any], context: int, where: str) -> RopeS
 
     `context` is the model's context length, and `where` begins each error message.
     """
-    values = {name: value for name, value in settings.items() if value is not None}
+    values = {
+        name: value
+        for name, value in settings.items()
+        if value is not None and name not in _IRRELEVANT
+    }
     old_name = values.pop("type", "default")
     kind = values.pop("rope_type", old_name)
     if not isinstance(kind, str) or kind not in _TYPES:
         raise InputError(f"{where} of type {kind!r} is not supported.")
+    lists = _take_factor_lists(values, where) if kind == "longrope" else {}
+    if kind == "yarn" and values.get("mscale") and values.get("mscale_all_dim"):
+        _take_mscale(values, where)
     needed, optional = _TYPES[kind]
     missing = sorted(needed - values.keys())
     if missing:
@@ -88,7 +163,29 @@ def read_scaling(settings: Mapping[str, Any], context: int, where: str) -> RopeS
     if kind == "yarn":
         values.setdefault(_ORIGINAL, context)
         values.setdefault("attention_factor", 1 + 0.1 * math.log(max(1, values["factor"])))
-    scaling = RopeScaling(rope_type=kind, **values)
+    if kind == "longrope":
+        stretch = math.log(max(1, values.pop("factor", context / values[_ORIGINAL])))
+        values.setdefault("attention_factor", (1 + stretch / math.log(values[_ORIGINAL])) ** 0.5)
+    scaling = RopeScaling(rope_type=kind, **values, **lists)
     if scaling.high_freq_factor <= scaling.low_freq_factor:
         raise InputError(f"{where}: high_freq_factor must be above low_freq_factor.")
     return scaling
+
+
+def _take_factor_lists(values: dict[str, Any], where: str) -> dict[str, Any]:
+    lists = {}
+    for name in ("short_factor", "long_factor"):
+        factors = values.pop(name, None)
+        if not isinstance(factors, list) or not all(type(x) in (int, float) for x in factors):
+            raise InputError(f"{where}: {name} must be a list of numbers.")
+        lists[name] = tuple(map(float, factors))
+    return lists
+
+
+def _take_mscale(values: dict[str, Any], where: str) -> None:
+    """Turn the two `mscale` settings of YaRN into the attention factor that they stand for."""
+    scales = [values.pop("mscale"), values.pop("mscale_all_dim")]
+    if not all(type(number) in (int, float) for number in [*scales, values.get("factor")]):
+        raise InputError(f"{where}: factor, mscale and mscale_all_dim must be numbers.")
+    above, below = (1 + 0.1 * scale * math.log(max(1, values["factor"])) for scale in scales)
+    values.setdefault("attention_factor", above / below)

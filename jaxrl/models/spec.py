@@ -1,66 +1,82 @@
-"""A model's architecture as data, read from a `config.json` that transformers 4 or 5 wrote."""
+"""A model's architecture as data. `hf/config.py` reads it from a `config.json`."""
 
+import functools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, get_args
+from dataclasses import dataclass, replace
 
 from jaxrl.errors import InputError
 from jaxrl.models.families import FAMILIES, Family
-from jaxrl.models.rope import RopeScaling, read_scaling
+from jaxrl.models.rope import Rope, RopeScaling
 
-# Settings that do not change what the model computes. Dropout is never applied.
-_IRRELEVANT = {
-    # Who wrote the file, and how transformers runs the model.
-    *("architectures", "transformers_version", "transformers.js_config", "is_llama_config"),
-    *("unsloth_fixed", "unsloth_version", "dtype", "torch_dtype", "use_bfloat16", "torchscript"),
-    *("attn_implementation", "cache_implementation", "use_cache", "gradient_checkpointing"),
-    *("chunk_size_feed_forward", "pretraining_tp", "sliding_window_size", "attention_dropout"),
-    *("output_attentions", "output_hidden_states", "return_dict", "tf_legacy_loss"),
-    "is_decoder",  # These families attend causally whatever it says.
-    # The tokenizer.
-    *("bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id", "decoder_start_token_id"),
-    *("prefix", "tokenizer_class"),
-    # The heads of other tasks, whose tensors would be refused.
-    *("id2label", "label2id", "num_labels", "problem_type"),
-    *("finetuning_task", "task_specific_params"),
-    # The defaults of `generate`, which transformers 4 keeps here too.
-    *("max_length", "min_length", "do_sample", "temperature", "top_k", "top_p", "typical_p"),
-    *("num_beams", "num_beam_groups", "early_stopping", "num_return_sequences"),
-    *("diversity_penalty", "length_penalty", "repetition_penalty"),
-    *("exponential_decay_length_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"),
-    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "remove_invalid_values"),
-    *("forced_bos_token_id", "forced_eos_token_id", "output_scores", "return_dict_in_generate"),
-}
-# Settings of which only this value is implemented, in every family.
-_FIXED: dict[str, Any] = {
-    "add_cross_attention": False,
-    "is_causal": True,
-    "is_encoder_decoder": False,
-    "partial_rotary_factor": 1.0,
-    "pruned_heads": {},
-    "rope_interleaved": False,
-    "tie_encoder_decoder": False,
-}
-_REQUIRED = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-)
-# The settings that every family has, with their defaults.
-_COMMON = {
-    **dict.fromkeys((*_REQUIRED, "num_key_value_heads", "head_dim")),
-    **dict.fromkeys(("rope_parameters", "rope_scaling")),
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-    "initializer_range": 0.02,
-    "tie_word_embeddings": False,
-}
-_FULL = "full_attention"
-_SLIDING = "sliding_attention"
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    """One layer's softmax attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None
+    rope: Rope | None
+    keys_are_values: bool = False
+    """Whether one projection gives both."""
+    kv_source: int | None = None
+    """The earlier layer whose keys and values this one reads, having none of its own."""
+    lends_kv: bool = False
+    """Whether this layer is the `kv_source` of later ones."""
+
+    def split_kv_heads(self, tensor: int) -> int:
+        """The number of key-value heads, after they are repeated to divide by the tensor axis."""
+        return math.lcm(self.kv_heads, tensor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """One layer's gated delta net: linear attention, whose state has a fixed size."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def value_group(self) -> int:
+        """The number of value heads for each key head."""
+        return self.value_heads // self.key_heads
+
+    @property
+    def channels(self) -> int:
+        """What the convolution takes of one key head: its query, its key and its values."""
+        return 2 * self.key_dim + self.value_group * self.value_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """One layer's mixture of experts."""
+
+    count: int
+    active: int
+    """The experts that each token is routed to."""
+    size: int
+    """The inner size of one expert."""
+    renormalizes: bool
+    """Whether the weights of a token's experts are divided by their sum."""
+    scale: float = 1.0
+    groups: int = 1
+    active_groups: int = 1
+    """A token's experts all come from this many of the `groups`."""
+    shared_size: int = 0
+    """The inner size of an expert that every token takes; 0 if there is none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """A layer: a mixer, and then a dense MLP, experts, or both side by side."""
+
+    mixer: AttentionSpec | DeltaNetSpec
+    mlp_size: int | None
+    experts: ExpertsSpec | None
 
 
 @dataclass(frozen=True)
@@ -91,159 +107,95 @@ class ModelSpec:
     query_pre_attn_scalar: float | None = None
     attn_logit_softcapping: float | None = None
     final_logit_softcapping: float | None = None
+    partial_rotary_factor: float = 1.0
+    """The share of a head that RoPE turns."""
+    layers_without_rope: tuple[int, ...] = ()
+    use_qk_norm: bool = False
+    linear_layers: tuple[int, ...] = ()
+    """The numbers of the layers that have the `delta_net` in the place of attention."""
+    delta_net: DeltaNetSpec | None = None
+    expert_layers: tuple[int, ...] = ()
+    """The numbers of the layers that have the `experts`."""
+    experts: ExpertsSpec | None = None
+    global_head_dim: int | None = None
+    """This and the next two hold for the layers without a window."""
+    num_global_key_value_heads: int | None = None
+    attention_k_eq_v: bool = False
+    num_kv_shared_layers: int = 0
+    """So many last layers read the keys and values of the last earlier layer of their kind."""
+    use_double_wide_mlp: bool = False
+    """Whether those layers' MLPs are twice as wide."""
+    hidden_size_per_layer_input: int = 0
+    """The size of the further embedding that a token has for each layer."""
 
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
 
-    def split_kv_heads(self, tensor: int) -> int:
-        """The number of key-value heads, after they are repeated to divide by the tensor axis."""
-        return math.lcm(self.num_key_value_heads, tensor)
+    @functools.cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return tuple(self._layer(index) for index in range(self.num_hidden_layers))
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """The mixers that are softmax attention, in their layers' order."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    def tensor_divisors(self) -> dict[str, int]:
+        """The sizes that a tensor axis must divide, by their names in the config."""
+        sizes = {"num_attention_heads": self.num_attention_heads}
+        if self.delta_net:
+            sizes["linear_num_key_heads"] = self.delta_net.key_heads
+        if self.family.fuses_projections:
+            sizes["intermediate_size"] = self.intermediate_size
+        return sizes
 
     def check_tensor_axis(self, setting: str, size: int) -> None:
-        """Refuse a tensor axis that would split a query head. `setting` is named in the error."""
-        if self.num_attention_heads % size:
-            raise InputError(
-                f"{setting}={size} does not divide the model's "
-                f"num_attention_heads={self.num_attention_heads}."
-            )
+        """Refuse a tensor axis that would split a head. `setting` is named in the error."""
+        for name, divisor in self.tensor_divisors().items():
+            if divisor % size:
+                raise InputError(f"{setting}={size} does not divide the model's {name}={divisor}.")
 
-
-def read_spec(config: Mapping[str, Any], source: str) -> ModelSpec:
-    """The spec in the content of a `config.json`. `source` begins each error message.
-
-    A setting that the transformer does not implement is refused, because ignoring it would give
-    another model.
-    """
-    given = {
-        name: value
-        for name, value in config.items()
-        if name not in _IRRELEVANT and not name.startswith("_")
-    }
-    model_type = given.pop("model_type", None)
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise InputError(
-            f"{source}: model_type={model_type!r} is not supported, only {', '.join(FAMILIES)}."
-        )
-    values = _with_defaults(given, model_type, source)
-
-    rope = _take_rope_settings(values, source)
-    query_heads = values["num_attention_heads"]
-    values["num_key_value_heads"] = values["num_key_value_heads"] or query_heads
-    _check_types(values, source)
-    values["head_dim"] = values["head_dim"] or values["hidden_size"] // query_heads
-    if query_heads % values["num_key_value_heads"] or values["head_dim"] % 2:
-        raise InputError(
-            f"{source}: num_key_value_heads must divide num_attention_heads, "
-            "and head_dim must be even."
+    def _layer(self, index: int) -> LayerSpec:
+        experts = self.experts if index in self.expert_layers else None
+        is_wide = self.use_double_wide_mlp and index >= self._first_shared_layer
+        mlp_size = self.intermediate_size * (2 if is_wide else 1)
+        has_mlp = experts is None or self.family.router == "beside_mlp"
+        delta_net = self.delta_net if index in self.linear_layers else None
+        return LayerSpec(
+            mixer=delta_net or self._attention(index),
+            mlp_size=mlp_size if has_mlp else None,
+            experts=experts,
         )
 
-    scaling = read_scaling(rope, values["max_position_embeddings"], f"{source}: rope_scaling")
-    if scaling.rope_type == "yarn":
-        # Qwen's users add YaRN to a config, and leave its `max_position_embeddings` as it was.
-        stretched = int(scaling.factor * scaling.original_max_position_embeddings)
-        values["max_position_embeddings"] = max(values["max_position_embeddings"], stretched)
-    sliding_layers = _take_sliding_layers(values, FAMILIES[model_type], source)
-    return ModelSpec(
-        model_type=model_type, rope_scaling=scaling, sliding_layers=sliding_layers, **values
-    )
-
-
-def _with_defaults(given: dict[str, Any], model_type: str, source: str) -> dict[str, Any]:
-    """Every setting that the family can vary, with its given value or else its default."""
-    family = FAMILIES[model_type]
-    fixed = {**_FIXED, **family.fixed}
-    for name, supported in fixed.items():
-        value = given.get(name)
-        if value not in (None, supported):
-            raise InputError(f"{source}: {name}={value!r} is not supported, only {supported!r}.")
-
-    defaults = {**_COMMON, **family.settings}
-    known = defaults.keys() | fixed.keys()
-    unknown = sorted(name for name in given.keys() - known if given[name] is not None)
-    if unknown:
-        raise InputError(
-            f"{source}: unknown architecture setting {', '.join(unknown)} for {model_type}."
+    def _attention(self, index: int) -> AttentionSpec:
+        is_sliding = index in self.sliding_layers
+        head_dim = self.head_dim if is_sliding else self.global_head_dim or self.head_dim
+        global_kv_heads = self.num_global_key_value_heads or self.num_key_value_heads
+        rope = Rope(
+            theta=self.rope_theta,
+            scaling=self.rope_scaling,
+            dim=int(head_dim * self.partial_rotary_factor),
+        )
+        if is_sliding and self.rope_local_base_freq:
+            rope = replace(rope, theta=self.rope_local_base_freq, scaling=RopeScaling())
+        borrowers = range(self._first_shared_layer, self.num_hidden_layers)
+        return AttentionSpec(
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads if is_sliding else global_kv_heads,
+            head_dim=head_dim,
+            window=self.sliding_window if is_sliding else None,
+            rope=None if index in self.layers_without_rope else rope,
+            keys_are_values=self.attention_k_eq_v and not is_sliding,
+            kv_source=self._kv_source(index) if index in borrowers else None,
+            lends_kv=any(self._kv_source(borrower) == index for borrower in borrowers),
         )
 
-    values = {name: given.get(name, default) for name, default in defaults.items()}
-    missing = [name for name in _REQUIRED if values[name] is None]
-    if missing:
-        raise InputError(f"{source} lacks {', '.join(missing)}.")
-    return values
+    @property
+    def _first_shared_layer(self) -> int:
+        return self.num_hidden_layers - self.num_kv_shared_layers
 
-
-def _take_rope_settings(values: dict[str, Any], source: str) -> dict[str, Any]:
-    """Remove the settings of RoPE's scaling from `values`, and return them.
-
-    Transformers 4 writes them as `rope_scaling`. Transformers 5 writes `rope_parameters`, which
-    holds the thetas too: those go into `values`, under their names in transformers 4.
-    """
-
-    def as_dict(value: Any) -> dict[str, Any]:
-        if value and not isinstance(value, dict):
-            raise InputError(f"{source}: RoPE settings must be an object, not {value!r}.")
-        return dict(value or {})
-
-    rope = as_dict(values.pop("rope_parameters"))
-    if "rope_local_base_freq" in values:  # Gemma 3 has settings for each kind of layer.
-        local = as_dict(rope.pop(_SLIDING, None))
-        values["rope_local_base_freq"] = local.pop("rope_theta", values["rope_local_base_freq"])
-        if local not in ({}, {"rope_type": "default"}):
-            raise InputError(f"{source}: RoPE scaling of the sliding layers is not supported.")
-        rope |= as_dict(rope.pop(_FULL, None))
-    scaling = as_dict(values.pop("rope_scaling"))
-    if scaling:
-        rope.pop("rope_type", None)
-        rope |= scaling
-    values["rope_theta"] = rope.pop("rope_theta", values["rope_theta"])
-    return rope
-
-
-def _check_types(values: dict[str, Any], source: str) -> None:
-    """Check that flags are booleans and numbers are positive, and give each its field's type."""
-    not_fields: dict[str, Any] = {"use_sliding_window": bool, "sliding_window_pattern": int | None}
-    for name, annotation in (ModelSpec.__annotations__ | not_fields).items():
-        if name not in values:
-            continue
-        value = values[name]
-        allowed_types = get_args(annotation) or (annotation,)
-        may_be_none = type(None) in allowed_types or name == "head_dim"
-        if value is None and may_be_none:
-            continue
-        kind = allowed_types[0]
-        is_valid = type(value) is bool if kind is bool else _is_positive(value, kind)
-        if not is_valid:
-            raise InputError(f"{source}: {name}={value!r} is not a valid {kind.__name__}.")
-        values[name] = kind(value)
-
-
-def _is_positive(value: Any, kind: type) -> bool:
-    """Whether `value` is a number above 0 of the type `kind`. An integer passes as a float."""
-    return type(value) in (int, kind) and value > 0
-
-
-def _take_sliding_layers(values: dict[str, Any], family: Family, source: str) -> tuple[int, ...]:
-    """Remove the settings that say which layers slide from `values`, and return those layers."""
-    layers = range(values["num_hidden_layers"])
-    layer_types = values.pop("layer_types", None)
-    full_every = values.pop("sliding_window_pattern", None) or family.full_every
-    first_sliding = values.pop("max_window_layers", None) or 0
-    if not values.pop("use_sliding_window", True):
-        values["sliding_window"] = None
-
-    def default_type(layer: int) -> str:
-        is_full = layer < first_sliding or (full_every and (layer + 1) % full_every == 0)
-        return _FULL if is_full else _SLIDING
-
-    if layer_types is None and type(first_sliding) is int:
-        layer_types = [default_type(layer) for layer in layers]
-    if (
-        not isinstance(layer_types, list)
-        or len(layer_types) != len(layers)
-        or any(kind not in (_FULL, _SLIDING) for kind in layer_types)
-    ):
-        raise InputError(f"{source}: layer_types must be {_FULL} or {_SLIDING} for each layer.")
-    if not (values.get("sliding_window") or values.get("rope_local_base_freq")):
-        return ()
-    return tuple(layer for layer in layers if layer_types[layer] == _SLIDING)
+    def _kv_source(self, index: int) -> int:
+        is_sliding = index in self.sliding_layers
+        earlier = range(self._first_shared_layer)
+        return max(other for other in earlier if (other in self.sliding_layers) == is_sliding)

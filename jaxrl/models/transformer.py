@@ -1,45 +1,33 @@
 """The decoder-only transformer that both samples and trains.
 
-It embeds tokens, runs the layers of `layers.py`, and returns the last hidden states. The caller
-turns those into log-probabilities with `head`. The caller also passes in the attention: the
-sampler's reads and writes a paged KV cache, and the trainer's works on packed rows with no cache.
+It embeds tokens, runs its layers, and returns the last hidden states. The caller turns those into
+log-probabilities with `head`. The caller also passes in the `Operations`: the sampler's attention
+reads and writes a paged KV cache, and the trainer's works on packed rows with no cache.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.attention import AttentionOptions
-from jaxrl.models.layers import (
-    Constrain,
-    CoreAttention,
-    Dimension,
-    Hidden,
-    Layer,
-    Lora,
-    Matrix,
-    RMSNorm,
-)
-from jaxrl.models.rope import RopeScaling
-from jaxrl.models.spec import ModelSpec
+from jaxrl.models.decoder_layer import DecoderLayer, LayerInputs, LayerOutputs
+from jaxrl.models.layers import Dimension, Hidden, Lora, Matrix, RMSNorm
+from jaxrl.models.operations import LayerCaches, Operations
+from jaxrl.models.scanning import Stretch, find_stretches, scan_layers
+from jaxrl.models.spec import AttentionSpec, ModelSpec
 
-Attend = Callable[[Array, Array, Array, Any, AttentionOptions], tuple[Array, Any]]
-"""The caller's attention: (queries, keys, values, cache, options) to (output, new cache)."""
+AllRoutes = Int[Array, "*batch expert_layers active"]
 
 
-class LayerCaches(Protocol):
-    """The KV caches of all layers, by layer number. Layers may share an array."""
+class Output(NamedTuple):
+    """What the transformer gives for each token."""
 
-    def __getitem__(self, layer: int) -> Any: ...
-
-    def __setitem__(self, layer: int, cache: Any) -> None: ...
+    hidden: Hidden
+    routes: AllRoutes | None
+    """The experts that the routers chose, whichever were replayed. None in a dense model."""
 
 
 class Transformer(nnx.Module):
@@ -51,9 +39,14 @@ class Transformer(nnx.Module):
         init_std = spec.initializer_range
         self.spec = spec
         self.embed_tokens = Matrix(vocab, embed, init_std)
-        self.layers = nnx.List(Layer(spec, lora) for _ in range(spec.num_hidden_layers))
+        self.layers = nnx.List(DecoderLayer(spec, layer, lora) for layer in spec.layers)
         self.norm = RMSNorm(spec, spec.hidden_size)
         self.lm_head = None if spec.tie_word_embeddings else Matrix(vocab, embed, init_std)
+        if spec.hidden_size_per_layer_input:
+            size = spec.num_hidden_layers * spec.hidden_size_per_layer_input
+            self.embed_tokens_per_layer = Matrix(vocab, embed._replace(size=size), init_std)
+            self.per_layer_model_projection = Matrix(Dimension(None, size), embed, init_std)
+            self.per_layer_projection_norm = RMSNorm(spec, spec.hidden_size_per_layer_input)
 
     @property
     def head(self) -> Float[Array, "vocab embed"]:
@@ -65,98 +58,76 @@ class Transformer(nnx.Module):
         self,
         tokens: Int[Array, "*batch"],
         positions: Int[Array, "*batch"],
-        attend: Attend,
+        operations: Operations,
         caches: LayerCaches | None = None,
         *,
         dtype: DTypeLike,
+        routes: AllRoutes | None = None,
         remat: bool = False,
         scan: bool = False,
-        constrain: Constrain = lambda x, axes: x,
-    ) -> Hidden:
-        """The last hidden state of each token.
+    ) -> Output:
+        """Run the model.
 
         Args:
             tokens: The token ids.
             positions: Each token's position in its own sequence.
-            attend: The attention that every layer calls.
-            caches: The sampler's KV caches. Each layer's entry is replaced by its new cache.
+            operations: The caller's attention, recurrence and experts.
+            caches: The sampler's caches. Each layer's entry is replaced by its new cache.
             dtype: The type of the activations.
+            routes: The experts to replay. A negative number leaves the choice to the router.
             remat: Whether the backward pass computes each layer again, to save memory.
-            scan: Whether to use `lax.scan` and not an unrolled loop, so that one layer is compiled.
+            scan: Whether to scan over the repeating block of layers, which is then compiled once.
                 It takes no caches, and its copy of the parameters is too slow for decoding or CPUs.
-            constrain: Tells the compiler how to shard the activations.
         """
         spec = self.spec
-        # A layer is of one of two kinds: it has a sliding window (True) or sees everything (False).
-        is_sliding = [index in spec.sliding_layers for index in range(spec.num_hidden_layers)]
-        all_kinds = tuple(sorted(set(is_sliding)))
-        attention_of = {kind: _core_attention(spec, kind, positions, attend) for kind in all_kinds}
-
-        def run(kinds: tuple[bool, ...], layer: Layer, x: Hidden, cache: Any, choice: Any) -> Any:
-            """Run a layer of the kind `kinds[choice]`. Only in a scan is there more than one."""
-            core = functools.partial(jax.lax.switch, choice, [attention_of[kind] for kind in kinds])
-            return layer(x, core, cache, constrain)
-
-        run_layer = jax.checkpoint(run, static_argnums=0) if remat else run
-        # With this inner jit, JAX traces one layer of each kind and not every layer.
-        run_layer = jax.jit(run_layer, static_argnums=0)
-
         x = self.embed_tokens.embed(tokens).astype(dtype)
-        if spec.family.gemma_layers:
+        if spec.family.scales_embeddings:
             x *= spec.hidden_size**0.5
+        embeddings = self._embed_for_layers(tokens, x)
+        ropes = dict.fromkeys(attention.rope for attention in spec.attentions)
+        rotations = {rope: rope and rope.rotation(positions) for rope in ropes}
+        outputs: list[LayerOutputs] = []
 
-        if scan:
+        def inputs_of(index: int) -> LayerInputs:
+            given: dict[str, Any] = {"embedding": embeddings[index]}
+            mixer = spec.layers[index].mixer
+            if caches is not None:
+                given["cache"] = caches[index]
+            if isinstance(mixer, AttentionSpec):
+                given["rotation"] = rotations[mixer.rope]
+                if mixer.kv_source is not None:
+                    given["borrowed"] = outputs[mixer.kv_source].lent
+            if routes is not None and index in spec.expert_layers:
+                given["routes"] = routes[..., spec.expert_layers.index(index), :]
+            return LayerInputs(**given)
 
-            def step(x: Hidden, inputs: tuple[Layer, Array]) -> Any:
-                layer, choice = inputs
-                return run_layer(all_kinds, layer, x, None, choice)
+        def run(layer: DecoderLayer, x: Hidden, inputs: LayerInputs) -> Any:
+            return layer(x, operations, inputs)
 
-            stacked = jax.tree.map(lambda *params: jnp.stack(params, dtype=dtype), *self.layers)
-            choices = jnp.array([all_kinds.index(kind) for kind in is_sliding])
-            x, _ = jax.lax.scan(step, x, (stacked, choices))
-        else:
-            for index, layer in enumerate(self.layers):
-                cache = None if caches is None else caches[index]
-                x, cache = run_layer((is_sliding[index],), layer, x, cache, 0)
+        # With this inner jit, JAX traces one layer of each kind and not every layer.
+        run_layer = jax.jit(jax.checkpoint(run) if remat else run)
+        one_by_one = (Stretch(index, period=1, repeats=1) for index in range(len(spec.layers)))
+        for stretch in find_stretches(spec.layers) if scan else one_by_one:
+            layers = [self.layers[index] for index in stretch.layers]
+            inputs = [inputs_of(index) for index in stretch.layers]
+            if stretch.repeats > 1:
+                x, scanned = scan_layers(run_layer, layers, x, inputs, stretch.period)
+                outputs += scanned
+            else:
+                x, output = run_layer(layers[0], x, inputs[0])
+                outputs.append(output)
                 if caches is not None:
-                    caches[index] = cache
-        return self.norm(x)
+                    caches[stretch.start] = output.cache
+        chosen = [output.routes for output in outputs if output.routes is not None]
+        return Output(hidden=self.norm(x), routes=jnp.stack(chosen, axis=-2) if chosen else None)
 
-
-def _core_attention(
-    spec: ModelSpec, is_sliding: bool, positions: Array, attend: Attend
-) -> CoreAttention:
-    """The attention of one kind of layer: RoPE on the queries and keys, and then `attend`."""
-    cos, sin = _rope_tables(spec, is_sliding, positions)
-    options = AttentionOptions(
-        window=spec.sliding_window if is_sliding else None, soft_cap=spec.attn_logit_softcapping
-    )
-    # Kernels divide scores by the root of `head_dim`. Gemma wants the root of another number.
-    query_scale = (spec.head_dim / (spec.query_pre_attn_scalar or spec.head_dim)) ** 0.5
-
-    def rotate(x: Float[Array, "*batch heads dim"], scale: float) -> Array:
-        first, second = jnp.split(x, 2, axis=-1)
-        rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-        return (scale * rotated).astype(x.dtype)
-
-    def core(q: Array, k: Array, v: Array, cache: Any) -> tuple[Array, Any]:
-        return attend(rotate(q, query_scale), rotate(k, 1), v, cache, options)
-
-    return core
-
-
-def _rope_tables(spec: ModelSpec, is_sliding: bool, positions: Array) -> tuple[Array, Array]:
-    """The cosines and sines of the angles by which RoPE turns each token's queries and keys."""
-    theta = spec.rope_theta
-    scaling = spec.rope_scaling
-    if is_sliding and spec.rope_local_base_freq:
-        theta = spec.rope_local_base_freq
-        scaling = RopeScaling()
-    frequencies = scaling.frequencies(theta, spec.head_dim).astype(np.float32)
-    angles = positions[..., None, None] * frequencies
-    # XLA:CPU would compute a cosine again for each layer and head, but it keeps the result of a
-    # division. The barrier hides from it that the divisor is 1.
-    one = jax.lax.optimization_barrier(jnp.ones((), jnp.float32))
-    cos = scaling.attention_factor * jnp.cos(angles) / one
-    sin = scaling.attention_factor * jnp.sin(angles) / one
-    return cos, sin
+    def _embed_for_layers(self, tokens: Array, x: Hidden) -> list[Array | None]:
+        """In Gemma 4, a token has a further embedding for each layer."""
+        size = self.spec.hidden_size_per_layer_input
+        if not size:
+            return [None] * len(self.layers)
+        shape = (*tokens.shape, len(self.layers), size)
+        own = self.embed_tokens_per_layer.embed(tokens).astype(x.dtype) * size**0.5
+        projected = self.per_layer_model_projection.matmul(x) * x.shape[-1] ** -0.5
+        both = own.reshape(shape) + self.per_layer_projection_norm(projected.reshape(shape))
+        return list(jnp.unstack(both * 2**-0.5, axis=-2))

@@ -45,7 +45,7 @@ def build_runner(model: Model, demand: Demand, settings: RolloutConfig) -> Model
         held=model.abstract_params,
         mesh=mesh,
         dtype=model.dtype,
-        kernel=model.kernels.paged,
+        kernels=model.kernels,
         sizes=sizer.choose_sizes(mesh),
         distribution=model.distribution(temperature=1.0),  # each request brings its own
         truncation=demand.truncation,

@@ -51,7 +51,7 @@ class CacheSpec:
             windows=tuple(window for window, _ in tables),
             places=tuple(places),
             array_count=group_size,
-            kv_heads=spec.split_kv_heads(tensor),
+            kv_heads=spec.attentions[0].split_kv_heads(tensor),
             head_dim=spec.head_dim,
             dtype=dtype,
         )

@@ -20,9 +20,13 @@ def sampler_params(network: Network, held: Abstract, mesh: Mesh, dtype: str) -> 
     }
 
 
-def copied_params(wanted: Abstract, held: Abstract) -> Abstract:
+def copied_params(network: Network, wanted: Abstract, held: Abstract, mesh: Mesh) -> Abstract:
     """Those that take memory of their own. The rest have the right type and place already."""
-    return {name: weight for name, weight in wanted.items() if not _is_alike(weight, held[name])}
+    return {
+        name: weight
+        for name, weight in wanted.items()
+        if network.is_rearranged(name, mesh) or not _is_alike(weight, held[name])
+    }
 
 
 def _is_alike(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct) -> bool:

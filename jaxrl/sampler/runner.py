@@ -18,15 +18,16 @@ from jaxtyping import Array, Bool, Int
 
 from jaxrl.distributed.mesh import platform, put_batch, replicated, sharding, true_precision
 from jaxrl.distributed.program import Program
-from jaxrl.kernels.backends import PagedKernel
+from jaxrl.kernels.backends import Kernels
 from jaxrl.kernels.logprobs import Distribution
 from jaxrl.kernels.matmul import project
 from jaxrl.kernels.paged import PagedAttention
 from jaxrl.models.network import Network, Params
 from jaxrl.sampler import batches, kv_cache
-from jaxrl.sampler.attention import PagedLayers, attend
+from jaxrl.sampler.attention import PagedLayers
 from jaxrl.sampler.batches import CopyBatch, DecodeBatch, Dispatch, ExtendBatch
 from jaxrl.sampler.kv_cache import CacheSpec, KVCache
+from jaxrl.sampler.operations import SamplerOperations
 from jaxrl.sampler.params import Abstract, copied_params, sampler_params
 from jaxrl.sampler.sampling import RowParams, Truncation, choose_tokens
 from jaxrl.sampler.sizes import SamplerSizes
@@ -62,7 +63,7 @@ class ModelRunner:
         held: Abstract,
         mesh: Mesh,
         dtype: str,
-        kernel: PagedKernel,
+        kernels: Kernels,
         sizes: SamplerSizes,
         distribution: Distribution,
         truncation: Truncation,
@@ -75,7 +76,7 @@ class ModelRunner:
         self.cache_spec = CacheSpec.of(network.spec, mesh.shape["tensor"], dtype)
         self._network = network
         self._dtype = dtype
-        self._kernel = kernel
+        self._kernels = kernels
         self._distribution = distribution
         self._stop_ids = stop_ids
         self._compiled: dict[Any, Any] = {}
@@ -84,7 +85,7 @@ class ModelRunner:
             return network.for_sampling(params, mesh, dtype)
 
         self._params = sampler_params(network, held, mesh, dtype)
-        self.copied_params = copied_params(self._params, held)
+        self.copied_params = copied_params(network, self._params, held, mesh)
         self._moved = {name: held[name] for name in self.copied_params}
         self._cast = jax.jit(cast_params, out_shardings=_shardings(self.copied_params))
 
@@ -123,7 +124,7 @@ class ModelRunner:
 
     def new_state(self) -> DeviceState:
         cache, last_tokens = self.abstract_state
-        unwritten = self._kernel.takes_unwritten_pool
+        unwritten = self._kernels.paged.takes_unwritten_pool
         return DeviceState(
             cache=[kv_cache.allocate(self.mesh, like, unwritten) for like in cache],
             last_tokens=put_batch(self.mesh, np.zeros(last_tokens.shape, np.int32)),
@@ -196,15 +197,21 @@ class ModelRunner:
             self.cache_spec, cache, batch.access, batch.positions, positions, query_group
         )
         transformer = self._network.bind(params)
-        paged = functools.partial(attend, kernel)
-        hidden = transformer(tokens, positions, paged, layers, dtype=self._dtype)
-        return hidden, layers.cache
+        operations = SamplerOperations(
+            spec=spec,
+            attention=kernel,
+            experts=self._kernels.experts,
+            tensor_shards=self.mesh.shape["tensor"],
+            is_live=positions >= 0,
+        )
+        output = transformer(tokens, positions, operations, layers, dtype=self._dtype)
+        return output.hidden, layers.cache
 
     def _extend(
         self, params: Params, state: DeviceState, batch: ExtendBatch
     ) -> tuple[DeviceState, None]:
         _, cache = self._forward(
-            self._kernel.extend, params, state.cache, batch, batch.tokens, batch.positions
+            self._kernels.paged.extend, params, state.cache, batch, batch.tokens, batch.positions
         )
         return state._replace(cache=cache), None
 
@@ -228,7 +235,7 @@ class ModelRunner:
             running = is_running(index, tokens)
             positions = jnp.where(running, batch.positions + index, -1)
             hidden, cache = self._forward(
-                self._kernel.decode, params, cache, batch, jnp.maximum(tokens, 0), positions
+                self._kernels.paged.decode, params, cache, batch, jnp.maximum(tokens, 0), positions
             )
             choice = batch.params._replace(key_position=batch.params.key_position + index)
             chosen, fields = self._choose(project(hidden, head, jnp.float32), choice)

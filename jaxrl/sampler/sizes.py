@@ -114,7 +114,7 @@ class Sizer:
         sums over the devices in each layer. It is never shorter than training's.
         """
         training = self.model.mesh
-        usable = math.gcd(slice_size(training), self.model.spec.num_attention_heads)
+        usable = math.gcd(slice_size(training), *self.model.spec.tensor_divisors().values())
         shortest = training.shape["tensor"]
         sizes = [size for size in range(shortest, usable + 1) if usable % size == 0]
         meshes = [sampling_mesh(training, size) for size in sizes or [shortest]]
@@ -211,7 +211,7 @@ class Sizer:
         free = (1 - _MARGIN_SHARE) * device_bytes(mesh) - self.demand.held_bytes
         held = self.model.abstract_params
         wanted = sampler_params(self.model.network, held, mesh, self.model.dtype)
-        free -= bytes_per_device(copied_params(wanted, held))
+        free -= bytes_per_device(copied_params(self.model.network, wanted, held, mesh))
         free -= 3 * self._slots(mesh) * self._row_bytes(mesh)
         if not self.model.kernels.paged.skips_padding:
             # The reference kernel copies up to a layer's whole pool, and keeps partial results.

@@ -4,16 +4,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxrl.distributed.mesh import batch_shards, constrain, replicated, sharding, true_precision
-from jaxrl.kernels.attention import AttentionOptions, PrefixMask
+from jaxrl.distributed.mesh import batch_shards, constrain, replicated, true_precision
 from jaxrl.kernels.backends import Kernels
 from jaxrl.kernels.logprobs import Distribution, target_logprobs
 from jaxrl.models.network import Network, Params
 from jaxrl.trainer.batch import MicroBatch
 from jaxrl.trainer.loss import LossInputs, Metrics, PerToken, TracedLoss
+from jaxrl.trainer.operations import TrainerOperations
 from jaxrl.trainer.sizes import BatchShape
 
 
@@ -99,21 +99,23 @@ class TrainerPrograms:
             return place(x, ("batch", *[None] * (x.ndim - 1)))
 
         transformer = self._network.bind(params)
-        hidden = transformer(
+        operations = TrainerOperations(
+            mesh=self._mesh, kernels=self._kernels, shape=shape, batch=batch
+        )
+        output = transformer(
             batch.tokens,
             batch.positions,
-            functools.partial(self._attend, shape, batch),
+            operations,
             dtype=self._dtype,
             remat=self._remat,
             scan=shape.scan_layers,
-            constrain=place,
         )
         # Each shard has the head, so that it is gathered once and its gradient is reduced once.
         head = transformer.head.astype(self._dtype)
         heads = jnp.broadcast_to(head, (shards, *head.shape))
         logprobs, entropy = target_logprobs(
             self._distribution,
-            by_shard(hidden),
+            by_shard(output.hidden),
             place(heads, ("batch", "vocab", None)),
             by_shard(batch.targets),
             by_shard(batch.loss_mask),
@@ -121,28 +123,3 @@ class TrainerPrograms:
             with_entropy=with_entropy,
         )
         return logprobs.reshape(batch.tokens.shape), entropy.reshape(batch.tokens.shape)
-
-    def _attend(
-        self,
-        shape: BatchShape,
-        batch: MicroBatch,
-        q: Array,
-        k: Array,
-        v: Array,
-        cache: None,
-        options: AttentionOptions,
-    ) -> tuple[Array, None]:
-        """Attention in packed rows: a token sees its prompt and its own response, and no other."""
-        kv_heads = self._network.spec.split_kv_heads(self._mesh.shape["tensor"])
-        k = jnp.repeat(k, kv_heads // k.shape[2], axis=2)
-        v = jnp.repeat(v, kv_heads // v.shape[2], axis=2)
-        options = options.within(shape.longest_sample)
-        by_head = sharding(self._mesh, q.shape, ("batch", None, "heads", None)).spec
-        per_device = jax.shard_map(
-            lambda q, k, v, mask: self._kernels.packed_attention(q, k, v, mask, options),
-            mesh=self._mesh,
-            in_specs=(by_head, by_head, by_head, PartitionSpec(by_head[0])),
-            out_specs=by_head,
-            check_vma=False,
-        )
-        return per_device(q, k, v, PrefixMask(segment=batch.segment, parent=batch.parent)), None

@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import main
-from jaxrl.models.spec import read_spec
+from jaxrl.models.hf.config import read_spec
 from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sequence import Request
 from jaxrl.storage.paths import locate

@@ -6,7 +6,8 @@ from datetime import date
 from pathlib import Path
 
 from jaxrl.errors import InputError
-from jaxrl.models.spec import ModelSpec, read_spec
+from jaxrl.models.hf.config import read_spec
+from jaxrl.models.spec import ModelSpec
 from jaxrl.storage.paths import Location, is_in_bucket, locate, read_json
 from jaxrl.tokenization.tokenizer import TOOL_TEMPLATE, Tokenizer
 

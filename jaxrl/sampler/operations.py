@@ -1,0 +1,49 @@
+"""The transformer's operations in the sampler: on one device, with its caches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxrl.distributed.mesh import Axes
+from jaxrl.kernels.attention import AttentionOptions
+from jaxrl.kernels.delta import DeltaInputs
+from jaxrl.kernels.experts import ExpertInputs, ExpertKernel
+from jaxrl.kernels.paged import PagedAttention
+from jaxrl.models.spec import ModelSpec
+from jaxrl.sampler.attention import attend
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerOperations:
+    """The `Operations` of one forward pass over a flat batch of tokens."""
+
+    spec: ModelSpec
+    attention: PagedAttention
+    experts: ExpertKernel
+    tensor_shards: int
+    is_live: Bool[Array, " batch"]
+    """False for padding and idle rows."""
+
+    def attend(
+        self, q: Array, k: Array, v: Array, cache: Any, options: AttentionOptions
+    ) -> tuple[Array, Any]:
+        return attend(self.attention, q, k, v, cache, options)
+
+    def recur(self, inputs: DeltaInputs, cache: Any) -> tuple[Array, Any]:
+        raise NotImplementedError
+
+    def run_experts(self, inputs: ExpertInputs) -> Array:
+        """The tensor axis splits the experts. Each device has all tokens, and runs its own."""
+        assert self.spec.experts is not None
+        own_count = len(inputs.down)
+        is_split = own_count < self.spec.experts.count
+        first = own_count * jax.lax.axis_index("tensor") if is_split else 0
+        routes = jnp.where(self.is_live[:, None], inputs.routes - first, -1)
+        y = self.experts(inputs._replace(routes=routes))
+        return jax.lax.psum(y, "tensor") if is_split else y
+
+    def constrain(self, x: Array, axes: Axes) -> Array:
+        return x

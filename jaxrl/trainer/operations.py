@@ -1,0 +1,58 @@
+"""The transformer's operations in the trainer: on packed rows, over the whole mesh."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array
+
+from jaxrl.distributed.mesh import Axes, constrain, sharding
+from jaxrl.kernels.attention import AttentionOptions, PrefixMask
+from jaxrl.kernels.backends import Kernels
+from jaxrl.kernels.delta import DeltaInputs
+from jaxrl.kernels.experts import ExpertInputs
+from jaxrl.trainer.batch import MicroBatch
+from jaxrl.trainer.experts import sharded_experts
+from jaxrl.trainer.sizes import BatchShape
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerOperations:
+    """The `Operations` of one micro-batch. A token sees its prompt and its own response."""
+
+    mesh: Mesh
+    kernels: Kernels
+    shape: BatchShape
+    batch: MicroBatch
+    tensor_shards: int = 1
+
+    def attend(
+        self, q: Array, k: Array, v: Array, cache: None, options: AttentionOptions
+    ) -> tuple[Array, None]:
+        copies = math.lcm(k.shape[2], self.mesh.shape["tensor"]) // k.shape[2]
+        k = jnp.repeat(k, copies, axis=2)
+        v = jnp.repeat(v, copies, axis=2)
+        options = options.within(self.shape.longest_sample)
+        by_head = sharding(self.mesh, q.shape, ("batch", None, "heads", None)).spec
+        per_device = jax.shard_map(
+            lambda q, k, v, mask: self.kernels.packed_attention(q, k, v, mask, options),
+            mesh=self.mesh,
+            in_specs=(by_head, by_head, by_head, PartitionSpec(by_head[0])),
+            out_specs=by_head,
+            check_vma=False,
+        )
+        mask = PrefixMask(segment=self.batch.segment, parent=self.batch.parent)
+        return per_device(q, k, v, mask), None
+
+    def recur(self, inputs: DeltaInputs, cache: None) -> tuple[Array, None]:
+        raise NotImplementedError
+
+    def run_experts(self, inputs: ExpertInputs) -> Array:
+        is_token = self.batch.segment[..., None] > 0
+        routes = jnp.where(is_token, inputs.routes, -1)
+        return sharded_experts(self.mesh, self.kernels.experts, inputs._replace(routes=routes))
+
+    def constrain(self, x: Array, axes: Axes) -> Array:
+        return constrain(self.mesh, x, axes)
