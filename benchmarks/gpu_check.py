@@ -60,23 +60,36 @@ def compare_kernels(toy: bool) -> int:
     import jax
 
     from jaxrl.kernels.backends import choose_kernels
-    from jaxrl.kernels.checks import Heads, find_faults
+    from jaxrl.kernels.checks import find_faults
+    from jaxrl.kernels.shapes import ExpertShape, Heads, KernelShapes
 
     device = jax.devices()[0]
     if device.platform != "gpu" and not toy:
         print(f"JAX finds no GPU, only {device.device_kind}.")
         return 1
-    dtype = "float32" if toy else "bfloat16"
-    cases = [
-        Heads(query_group=7, dim=64, dtype=dtype, has_window=True, soft_cap=None),
-        Heads(query_group=2, dim=128, dtype=dtype, has_window=False, soft_cap=None),
-        Heads(query_group=2, dim=256, dtype=dtype, has_window=True, soft_cap=2.0),
-    ]
+    small = KernelShapes(
+        dtype="float32" if toy else "bfloat16",
+        heads=(Heads(query_group=7, dim=64, has_window=True),),
+        experts=ExpertShape(embed=64, size=64),
+    )
+    qwen3_moe = KernelShapes(
+        dtype="bfloat16",
+        heads=(Heads(query_group=8, dim=128),),
+        experts=ExpertShape(embed=2048, size=768),
+    )
+    gemma2 = KernelShapes(
+        dtype="bfloat16", heads=(Heads(query_group=2, dim=256, has_window=True, soft_cap=2.0),)
+    )
+    gemma4_moe = KernelShapes(
+        dtype="bfloat16",
+        heads=(Heads(query_group=2, dim=256, has_window=True), Heads(query_group=8, dim=512)),
+        experts=ExpertShape(embed=2816, size=704),
+    )
     status = 0
-    for heads in cases[:1] if toy else cases:
-        kernels = choose_kernels(device, dtype, heads.dim, bool(heads.soft_cap), heads.query_group)
-        faults = find_faults(kernels, heads)
-        print(f"{heads}: {kernels}: {faults or 'they agree with the reference'}")
+    for shapes in [small] if toy else [small, qwen3_moe, gemma2, gemma4_moe]:
+        kernels = choose_kernels(device, shapes)
+        faults = find_faults(kernels, shapes)
+        print(f"{shapes}: {kernels}: {faults or 'they agree with the reference'}")
         status |= bool(faults)
     return status
 

@@ -18,17 +18,18 @@ from jaxrl.errors import InputError
 Axes = tuple[str | None, ...]
 """The logical axis of each dimension of an array: a key of `RULES`, or None to keep it whole."""
 
-# For each logical axis, the mesh axes that split it. The training mesh is (data, fsdp, tensor) and
-# the sampling mesh is (replica, tensor). A mesh ignores the axes that it lacks, so only the tensor
-# axis splits the sampler's parameters. A mesh axis goes to the first dimension that can take it:
-# fsdp splits a layer's matrices by rows, because a TPU pads narrow columns.
+# For each logical axis, the mesh axes that split it. The training mesh is (data, fsdp, tensor) or
+# (data, fsdp, expert, tensor), and the sampling mesh is (replica, tensor). A mesh ignores the axes
+# that it lacks, so only the tensor axis splits the sampler's parameters. A mesh axis goes to the
+# first dimension that can take it: fsdp splits a layer's matrices by rows, because a TPU pads
+# narrow columns. Outside the experts, the expert axis is more of fsdp.
 RULES = {
-    "batch": ("data", "fsdp", "replica"),
-    "embed": ("fsdp",),
+    "batch": ("data", "fsdp", "expert", "replica"),
+    "embed": ("fsdp", "expert"),
     "experts": ("expert", "tensor", "fsdp"),
-    "heads": ("tensor", "fsdp"),
-    "kv_heads": ("tensor", "fsdp"),
-    "mlp": ("tensor", "fsdp"),
+    "heads": ("tensor", "fsdp", "expert"),
+    "kv_heads": ("tensor", "fsdp", "expert"),
+    "mlp": ("tensor", "fsdp", "expert"),
     "vocab": ("tensor",),
 }
 
@@ -45,31 +46,41 @@ def slice_count(devices: Iterable[Any]) -> int:
 
 
 def training_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
-    """The (data, fsdp, tensor) mesh that the settings ask for.
+    """The (data, fsdp, expert, tensor) mesh that the settings ask for.
 
-    An axis of size -1 takes the devices that the others leave; by default that axis is fsdp. Only
-    the data axis crosses slices. Elsewhere the last axes stay within a host if they can.
+    The expert axis is left out if its size is 1. An axis of size -1 takes the devices that the
+    others leave; by default that axis is fsdp. Only the data axis crosses slices. Elsewhere the
+    last axes stay within a host if they can.
     """
     slices = slice_count(devices)
     fsdp = config.fsdp or (1 if -1 in (config.data, config.tensor) else -1)
-    asked = [config.data or slices, fsdp, config.tensor]
-    rest = len(devices) // abs(math.prod(asked))
-    shape = [rest if size == -1 else size for size in asked]
+    asked = {
+        "data": config.data or slices,
+        "fsdp": fsdp,
+        "expert": config.expert,
+        "tensor": config.tensor,
+    }
+    if config.expert == 1:
+        del asked["expert"]
+    rest = len(devices) // abs(math.prod(asked.values()))
+    shape = [rest if size == -1 else size for size in asked.values()]
     if math.prod(shape) != len(devices):
         raise InputError(
-            f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, asked))}, "
+            f"{' x '.join(f'mesh.{axis}' for axis in asked)} is "
+            f"{' x '.join(map(str, asked.values()))}, "
             f"which does not fit the {len(devices)} device(s) found."
         )
     if shape[0] % slices:
         raise InputError(f"mesh.data={shape[0]} must be a multiple of the {slices} slices.")
     if slices > 1:
         slice_shape = [shape[0] // slices, *shape[1:]]
+        across_slices = [slices, *[1] * len(shape[1:])]
         grid = mesh_utils.create_hybrid_device_mesh(
-            slice_shape, [slices, 1, 1], devices, allow_split_physical_axes=True
+            slice_shape, across_slices, devices, allow_split_physical_axes=True
         )
     else:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    return Mesh(grid, ("data", "fsdp", "tensor"))
+    return Mesh(grid, tuple(asked))
 
 
 def slice_size(mesh: Mesh) -> int:

@@ -1,19 +1,23 @@
-"""The choice of attention kernels for a kind of device. Plain XLA is the reference for all."""
+"""The choice of kernels for a kind of device. Plain XLA is the reference for all."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jaxtyping import Array
 
 from jaxrl.kernels.attention import AttentionOptions, PackedAttention, PrefixMask
+from jaxrl.kernels.cpu.experts import cpu_experts
 from jaxrl.kernels.cpu.paged import cpu_attention
 from jaxrl.kernels.cpu.tiled import tiled_attention
-from jaxrl.kernels.experts import ExpertKernel, dense_experts
+from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.kernels.gpu.by_sequence import attention_by_sequence
 from jaxrl.kernels.paged import PagedAttention
+from jaxrl.kernels.shapes import Heads, KernelShapes
 from jaxrl.kernels.xla import attention as xla
+from jaxrl.kernels.xla.experts import xla_experts
 from jaxrl.kernels.xla.paged import looped_attention, reference_attention
 
 _AMPERE = 8
@@ -44,41 +48,103 @@ class PagedKernel:
 
 @dataclass(frozen=True)
 class Kernels:
-    """The attention kernels of a run. Each works on one device's share of the rows and heads."""
+    """The kernels of a run. Each works on one device's share of the rows, heads and experts."""
 
     packed_name: str = "XLA"
     packed_attention: PackedAttention = xla.packed_attention
     """The trainer's kernel."""
     paged: PagedKernel = PagedKernel()
     """The sampler's kernels."""
-    experts: ExpertKernel = dense_experts
+    experts_name: str | None = None
+    """None for a model without experts."""
+    experts: ExpertKernel = xla_experts
+    """The kernel for the experts, in both the trainer and the sampler."""
 
     def __str__(self) -> str:
-        return f"{self.packed_name} for training, {self.paged.name} for sampling"
+        attention = f"{self.packed_name} for training, {self.paged.name} for sampling"
+        return f"{attention}; experts by {self.experts_name}" if self.experts_name else attention
+
+    def with_plain_training(self, dims: Collection[int], shapes: KernelShapes) -> "Kernels":
+        """These kernels, but the trainer's layers with heads of these sizes take plain XLA."""
+        if not dims:
+            return self
+        others = self.packed_attention
+        name = self.packed_name
+        if isinstance(others, _PlainForSome):
+            dims = {*dims, *others.dims}
+            name = others.kernel_name
+            others = others.kernel
+        if shapes.head_dims <= set(dims):
+            return replace(self, packed_name="XLA", packed_attention=xla.packed_attention)
+        mixed = _PlainForSome(kernel_name=name, kernel=others, dims=tuple(sorted(dims)))
+        return replace(self, packed_name=str(mixed), packed_attention=mixed)
 
 
-def choose_kernels(
-    device: Any, dtype: str, head_dim: int, has_soft_cap: bool, query_group: int = 1
-) -> Kernels:
-    """The fastest kernels that can run a model's attention on `device`.
+@dataclass(frozen=True, kw_only=True)
+class _PlainForSome:
+    """A kernel for packed attention that leaves heads of some sizes to plain XLA."""
+
+    kernel_name: str
+    kernel: PackedAttention
+    dims: tuple[int, ...]
+
+    def __call__(
+        self, q: Array, k: Array, v: Array, mask: PrefixMask, options: AttentionOptions
+    ) -> Array:
+        attend = xla.packed_attention if q.shape[-1] in self.dims else self.kernel
+        return attend(q, k, v, mask, options)
+
+    def __str__(self) -> str:
+        return f"{self.kernel_name} (XLA for heads of {' and '.join(map(str, self.dims))})"
+
+
+def plain_kernels(shapes: KernelShapes) -> Kernels:
+    """The kernels in plain XLA, which run any model on any device."""
+    return Kernels(experts_name="XLA" if shapes.experts else None)
+
+
+def choose_kernels(device: Any, shapes: KernelShapes) -> Kernels:
+    """The fastest kernels that can run a model on `device`.
 
     `device` is one of the mesh's. In a plan, it is not a device of this machine.
-    `query_group` is the number of query heads for each key-value head.
     """
-    paged = _choose_paged(device, dtype, head_dim, query_group)
+    experts_name, experts = _choose_experts(device, shapes)
+    kernels = Kernels(
+        paged=_choose_paged(device, shapes), experts_name=experts_name, experts=experts
+    )
     if device.platform == "tpu":
         from jaxrl.kernels.tpu import splash
 
-        return Kernels(packed_name="splash", packed_attention=splash.splash_attention, paged=paged)
-    if device.platform == "gpu" and not has_soft_cap and _cudnn_runs(device, dtype, head_dim):
+        return replace(kernels, packed_name="splash", packed_attention=splash.splash_attention)
+    if device.platform == "gpu":
         cudnn_attention = functools.partial(flash_attention, implementation="cudnn")
-        return Kernels(packed_name="cuDNN", packed_attention=cudnn_attention, paged=paged)
+        kernels = replace(kernels, packed_name="cuDNN", packed_attention=cudnn_attention)
+        unfit = {x.dim for x in shapes.heads if not _cudnn_runs(device, shapes.dtype, x)}
+        return kernels.with_plain_training(unfit, shapes)
     if device.platform == "cpu":
-        return Kernels(packed_name="tiles", packed_attention=tiled_attention, paged=paged)
-    return Kernels(paged=paged)
+        return replace(kernels, packed_name="tiles", packed_attention=tiled_attention)
+    return kernels
 
 
-def _choose_paged(device: Any, dtype: str, head_dim: int, query_group: int) -> PagedKernel:
+def _choose_experts(device: Any, shapes: KernelShapes) -> tuple[str | None, ExpertKernel]:
+    if shapes.experts is None:
+        return None, xla_experts
+    if device.platform == "cpu":
+        return "loops", cpu_experts
+    if device.platform == "tpu":
+        from jaxrl.kernels.tpu.experts import megablox_experts
+
+        return "Megablox", megablox_experts
+    if _mosaic_runs(device, shapes.dtype):
+        from jaxrl.kernels.gpu.experts import SIZE_MULTIPLE, hopper_experts
+
+        if all(side % SIZE_MULTIPLE == 0 for side in shapes.experts):
+            return "Mosaic GPU", hopper_experts()
+    return "XLA", xla_experts
+
+
+def _choose_paged(device: Any, shapes: KernelShapes) -> PagedKernel:
+    """All layers share one layout of the work, so one kernel must take all their heads."""
     if device.platform == "cpu":
         return PagedKernel(
             name="blocks",
@@ -90,7 +156,7 @@ def _choose_paged(device: Any, dtype: str, head_dim: int, query_group: int) -> P
     if device.platform == "tpu":
         from jaxrl.kernels.tpu.paged import LANES, tpu_attention
 
-        if 2 * head_dim % LANES == 0:
+        if all(2 * dim % LANES == 0 for dim in shapes.head_dims):
             return PagedKernel(
                 name="Pallas",
                 decode=tpu_attention,
@@ -99,10 +165,10 @@ def _choose_paged(device: Any, dtype: str, head_dim: int, query_group: int) -> P
                 max_pages=2**16,  # The list of pages must fit into 1 MiB of scalar memory.
                 skips_padding=True,
             )
-    if device.platform == "gpu" and _generation(device) == _HOPPER and dtype == "bfloat16":
+    if _mosaic_runs(device, shapes.dtype):
         from jaxrl.kernels.gpu.paged import HEAD_DIMS, MAX_ROWS, hopper_attention
 
-        if head_dim in HEAD_DIMS and query_group <= MAX_ROWS:
+        if all(x.dim in HEAD_DIMS and x.query_group <= MAX_ROWS for x in shapes.heads):
             return PagedKernel(
                 name="Mosaic GPU",
                 decode=hopper_attention,
@@ -133,10 +199,14 @@ def _generation(device: Any) -> int:
     return int(major) if major.isdecimal() else 0
 
 
-def _cudnn_runs(device: Any, dtype: str, head_dim: int) -> bool:
-    """Whether cuDNN has a flash attention for this GPU, type and size of head."""
+def _mosaic_runs(device: Any, dtype: str) -> bool:
+    return device.platform == "gpu" and _generation(device) == _HOPPER and dtype == "bfloat16"
+
+
+def _cudnn_runs(device: Any, dtype: str, heads: Heads) -> bool:
+    """Whether cuDNN has a flash attention for this GPU, type and kind of head."""
     generation = _generation(device)
-    if generation < _AMPERE or dtype != "bfloat16":
+    if generation < _AMPERE or dtype != "bfloat16" or heads.soft_cap:
         return False
     max_head_dim = 256 if generation == _HOPPER else 128
-    return head_dim % 8 == 0 and head_dim <= max_head_dim
+    return heads.dim % 8 == 0 and heads.dim <= max_head_dim

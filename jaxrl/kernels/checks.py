@@ -1,8 +1,9 @@
 """The start-up check of a device's kernels against the XLA reference, which replaces wrong ones."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,11 @@ import numpy as np
 
 from jaxrl.kernels.attention import AttentionOptions, PrefixMask
 from jaxrl.kernels.backends import Kernels, PagedKernel
+from jaxrl.kernels.experts import ExpertInputs, ExpertKernel, dense_experts
 from jaxrl.kernels.paged import PagedAttention, Runs
+from jaxrl.kernels.shapes import ExpertShape, Heads, KernelShapes
 from jaxrl.kernels.xla.attention import packed_attention
+from jaxrl.kernels.xla.experts import xla_experts
 from jaxrl.kernels.xla.paged import reference_attention
 
 _TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-3}
@@ -19,49 +23,53 @@ _TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-3}
 _SEGMENT_TOKENS = (140, 250, 122)
 _RUN_TOKENS = (700, 0, 1, 64, 131)
 _WINDOW = 100
+_EXPERTS = 4
+_EXPERT_TOKENS = (7, 1024)
+"""As in decoding and as in training, for which a kernel has different tiles."""
 
 
-class Heads(NamedTuple):
-    """What the kernels need to know about a model's attention heads."""
-
-    query_group: int
-    """The query heads for each key-value head."""
-    dim: int
-    dtype: str
-    has_window: bool
-    soft_cap: float | None
-
-
-def find_faults(kernels: Kernels, heads: Heads) -> dict[str, str]:
-    """What is wrong with the kernels for `training` and for `sampling`, on this host's device."""
+def find_faults(kernels: Kernels, shapes: KernelShapes) -> dict[str, str]:
+    """What is wrong with the kernels on this host's device, by the use that each is for."""
+    checks: list[tuple[str, Callable[..., float], Any]] = []
+    for heads in shapes.heads:
+        checks.append((_training_use(heads.dim, shapes), training_error, heads))
+        checks.append(("sampling", sampling_error, heads))
+    if shapes.experts:
+        checks.append(("experts", experts_error, shapes.experts))
     faults = {}
-    for use, measure in (("training", training_error), ("sampling", sampling_error)):
+    for use, measure, shape in checks:
         try:
-            error = measure(kernels, heads)
+            error = measure(kernels, shape, shapes.dtype)
         except Exception as failure:  # A compiler or a driver may raise anything.
             cause = str(failure).strip().partition("\n")[0][:200]
             faults[use] = f"fails with {type(failure).__name__}: {cause}"
             continue
-        if not error <= _TOLERANCES[heads.dtype]:
+        if not error <= _TOLERANCES[shapes.dtype]:
             faults[use] = f"differs from the reference by {error:.2g} of its size"
     return faults
 
 
 def without_faulty(
-    kernels: Kernels, faults: dict[str, str], warn: Callable[[str], None]
+    kernels: Kernels, shapes: KernelShapes, faults: dict[str, str], warn: Callable[[str], None]
 ) -> Kernels:
-    """The kernels, with the reference in place of each that has a fault. Warns of each fault."""
-    names = {"training": kernels.packed_name, "sampling": kernels.paged.name}
+    """The kernels, with plain XLA in place of each that has a fault. Warns of each fault."""
+    names = {"sampling": kernels.paged.name, "experts": kernels.experts_name}
     for use, fault in faults.items():
-        warn(f"the {names[use]} kernel for {use} {fault}; using plain XLA, which is slower")
-    if "training" in faults:
-        kernels = Kernels(paged=kernels.paged)
+        name = names.get(use, kernels.packed_name)
+        warn(f"the {name} kernel for {use} {fault}; using plain XLA, which is slower")
     if "sampling" in faults:
         kernels = dataclasses.replace(kernels, paged=PagedKernel())
-    return kernels
+    if "experts" in faults:
+        kernels = dataclasses.replace(kernels, experts_name="XLA", experts=xla_experts)
+    faulty_dims = {dim for dim in shapes.head_dims if _training_use(dim, shapes) in faults}
+    return kernels.with_plain_training(faulty_dims, shapes)
 
 
-def training_error(kernels: Kernels, heads: Heads) -> float:
+def _training_use(dim: int, shapes: KernelShapes) -> str:
+    return f"training with heads of {dim}" if len(shapes.head_dims) > 1 else "training"
+
+
+def training_error(kernels: Kernels, heads: Heads, dtype: str) -> float:
     """The largest relative error of output and gradients, for a prompt with two responses."""
     kernel = kernels.packed_attention
     if kernel is packed_attention:
@@ -70,10 +78,10 @@ def training_error(kernels: Kernels, heads: Heads) -> float:
     mask = PrefixMask(segment=segment, parent=jnp.ones_like(segment))
     query_shape = (*segment.shape, heads.query_group, heads.dim)
     key_shape = (*segment.shape, 1, heads.dim)
-    q = _normal(0, query_shape, heads.dtype)
-    k = _normal(1, key_shape, heads.dtype)
-    v = _normal(2, key_shape, heads.dtype)
-    cotangent = _normal(3, query_shape, heads.dtype)
+    q = _normal(0, query_shape, dtype)
+    k = _normal(1, key_shape, dtype)
+    v = _normal(2, key_shape, dtype)
+    cotangent = _normal(3, query_shape, dtype)
     windows = [None, _WINDOW] if heads.has_window else [None]
 
     def results(attend: Any, q: Any, k: Any, v: Any, cotangent: Any, mask: PrefixMask) -> list[Any]:
@@ -84,10 +92,10 @@ def training_error(kernels: Kernels, heads: Heads) -> float:
             found += [output, *pull_back(cotangent)]
         return found
 
-    return _relative_error(results, kernel, packed_attention, heads, q, k, v, cotangent, mask)
+    return _relative_error(results, kernel, packed_attention, dtype, q, k, v, cotangent, mask)
 
 
-def sampling_error(kernels: Kernels, heads: Heads) -> float:
+def sampling_error(kernels: Kernels, heads: Heads, dtype: str) -> float:
     """The largest relative error of the output and the log-sum-exp, for runs of several lengths."""
     paged = kernels.paged
     if paged.decode is reference_attention:
@@ -96,7 +104,7 @@ def sampling_error(kernels: Kernels, heads: Heads) -> float:
     page_count = -(-lengths // paged.page_tokens)
     has_pages = page_count > 0
     pages = np.random.default_rng(0).permutation(page_count.sum()).astype(np.int32)
-    cache = _normal(0, (len(pages), 2, paged.page_tokens, 2 * heads.dim), heads.dtype)
+    cache = _normal(0, (len(pages), 2, paged.page_tokens, 2 * heads.dim), dtype)
     cases = []  # One for `decode` and one for `extend`.
     for rows in (heads.query_group, max(paged.max_rows, heads.query_group)):
         # Each row sees one key fewer than the row before, but at least one.
@@ -108,7 +116,7 @@ def sampling_error(kernels: Kernels, heads: Heads) -> float:
             end=end,
             first=end - _WINDOW if heads.has_window else None,
         )
-        q = _normal(1, (len(lengths), 2, rows, heads.dim), heads.dtype)
+        q = _normal(1, (len(lengths), 2, rows, heads.dim), dtype)
         cases.append((q, runs))
 
     def results(pair: tuple[PagedAttention, PagedAttention], cache: Any, cases: Any) -> list[Any]:
@@ -119,19 +127,51 @@ def sampling_error(kernels: Kernels, heads: Heads) -> float:
         ]
 
     references = (reference_attention, reference_attention)
-    return _relative_error(results, (paged.decode, paged.extend), references, heads, cache, cases)
+    return _relative_error(results, (paged.decode, paged.extend), references, dtype, cache, cases)
 
 
-def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    return np.random.default_rng(seed).normal(size=shape).astype(jnp.dtype(dtype))
+def experts_error(kernels: Kernels, shape: ExpertShape, dtype: str) -> float:
+    """The largest relative error of output and gradients. Some routes lead to no expert."""
+    if kernels.experts is xla_experts:
+        return 0.0
+    gate_up = _normal(0, (_EXPERTS, 2 * shape.size, shape.embed), dtype, shape.embed**-0.5)
+    down = _normal(1, (_EXPERTS, shape.embed, shape.size), dtype, shape.size**-0.5)
+    cases = []
+    for tokens in _EXPERT_TOKENS:
+        routes = np.random.default_rng(0).integers(-1, _EXPERTS + 1, (tokens, 2), np.int32)
+        x = _normal(2, (tokens, shape.embed), dtype)
+        weights = _normal(3, routes.shape, "float32")
+        cases.append((routes, x, weights, _normal(4, x.shape, dtype)))
+
+    def run(
+        kernel: ExpertKernel, routes: Any, x: Any, weights: Any, gate_up: Any, down: Any
+    ) -> Any:
+        inputs = ExpertInputs(
+            x=x, routes=routes, weights=weights, gate_up=gate_up, down=down, activation=jax.nn.silu
+        )
+        return kernel(inputs)
+
+    def results(kernel: ExpertKernel, gate_up: Any, down: Any, cases: Any) -> list[Any]:
+        found = []
+        for routes, x, weights, cotangent in cases:
+            routed = functools.partial(run, kernel, routes)
+            output, pull_back = jax.vjp(routed, x, weights, gate_up, down)
+            found += [output, *pull_back(cotangent)]
+        return found
+
+    return _relative_error(results, kernels.experts, dense_experts, dtype, gate_up, down, cases)
+
+
+def _normal(seed: int, shape: tuple[int, ...], dtype: str, std: float = 1.0) -> np.ndarray:
+    return np.random.default_rng(seed).normal(scale=std, size=shape).astype(jnp.dtype(dtype))
 
 
 def _relative_error(
-    results: Callable[..., list[Any]], kernel: Any, reference: Any, heads: Heads, *inputs: Any
+    results: Callable[..., list[Any]], kernel: Any, reference: Any, dtype: str, *inputs: Any
 ) -> float:
     """Run `results` with the kernel and with the reference, and compare what they give."""
     run = jax.jit(results, static_argnums=0)
-    with jax.default_matmul_precision("highest" if heads.dtype == "float32" else "default"):
+    with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
         found = [np.asarray(array, np.float32) for array in run(kernel, *inputs)]
         expected = [np.asarray(array, np.float32) for array in run(reference, *inputs)]
     errors = [

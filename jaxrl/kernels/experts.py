@@ -27,7 +27,7 @@ ExpertKernel = Callable[[ExpertInputs], Float[Array, "tokens embed"]]
 
 
 def dense_experts(inputs: ExpertInputs) -> Float[Array, "tokens embed"]:
-    """The definition: every expert on every token, with the weight 0 for those not chosen."""
+    """The definition: every expert on every token. It serves only to check the kernels."""
     x = inputs.x
     chosen = jax.nn.one_hot(inputs.routes, len(inputs.down))
     weights = (chosen * inputs.weights[..., None]).sum(axis=-2)

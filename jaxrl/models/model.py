@@ -16,9 +16,10 @@ from jaxrl.distributed.heap import release_freed_memory
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.distributed.mesh import platform, sampling_mesh, training_mesh
 from jaxrl.errors import InputError
-from jaxrl.kernels.backends import Kernels, PagedKernel, choose_kernels
-from jaxrl.kernels.checks import Heads, find_faults, without_faulty
+from jaxrl.kernels.backends import PagedKernel, choose_kernels, plain_kernels
+from jaxrl.kernels.checks import find_faults, without_faulty
 from jaxrl.kernels.logprobs import Distribution
+from jaxrl.kernels.shapes import ExpertShape, Heads, KernelShapes
 from jaxrl.models.hf.export import export_model
 from jaxrl.models.lora import read_lora
 from jaxrl.models.network import Network, Params
@@ -85,6 +86,9 @@ class Model:
         self._files = files
         self.network = Network(spec, read_lora(settings))
 
+        # A teacher shares its student's mesh, whatever its own experts are.
+        if trainable:
+            _check_expert_axis(spec, mesh_settings.expert)
         self.mesh = training_mesh(mesh_settings, devices)
         spec.check_tensor_axis("mesh.tensor", self.mesh.shape["tensor"])
         self.sampler_mesh = None
@@ -99,15 +103,10 @@ class Model:
             name: like if trainable else like.update(dtype=param_specs[name].dtype(self.dtype))
             for name, like in self.network.abstract(self.mesh, self.dtype).items()
         }
-        self.kernels = Kernels()
+        self._kernel_shapes = _kernel_shapes(spec, self.dtype)
+        self.kernels = plain_kernels(self._kernel_shapes)
         if settings.kernels == "auto":
-            self.kernels = choose_kernels(
-                devices[0],
-                self.dtype,
-                spec.head_dim,
-                bool(spec.attn_logit_softcapping),
-                spec.num_attention_heads // spec.num_key_value_heads,
-            )
+            self.kernels = choose_kernels(devices[0], self._kernel_shapes)
 
     def encode(self, prompt: str | Messages) -> list[int]:
         """The tokens of a prompt, up to where the model's response begins.
@@ -242,19 +241,11 @@ class Model:
             if warning := cpu_fallback_warning():
                 warn(warning)
             return
-        spec = self.spec
-        heads = Heads(
-            query_group=spec.num_attention_heads // spec.num_key_value_heads,
-            dim=spec.head_dim,
-            dtype=self.dtype,
-            has_window=bool(spec.sliding_layers and spec.sliding_window),
-            soft_cap=spec.attn_logit_softcapping,
-        )
         used = self.kernels if samples else dataclasses.replace(self.kernels, paged=PagedKernel())
         faults: dict[str, str] = {}
-        for of_one_host in self.hosts.all_gather(find_faults(used, heads)):
+        for of_one_host in self.hosts.all_gather(find_faults(used, self._kernel_shapes)):
             faults |= of_one_host
-        self.kernels = without_faulty(self.kernels, faults, warn)
+        self.kernels = without_faulty(self.kernels, self._kernel_shapes, faults, warn)
 
     def make_room(self) -> None:
         """On a CPU, give freed memory back to the system before a large allocation."""
@@ -266,6 +257,37 @@ def refuse_path(caller: str, model: Any) -> None:
     """Explain the mistake of giving a model's path in the place of the model."""
     if isinstance(model, str | os.PathLike):
         raise InputError(f"{caller} takes a model from jaxrl.load_model, not the path {model}.")
+
+
+def _check_expert_axis(spec: ModelSpec, size: int) -> None:
+    if size == 1:
+        return
+    if not spec.experts or not spec.expert_layers:
+        raise InputError(
+            f"mesh.expert={size} needs a mixture of experts, and this {spec.model_type} model has "
+            "none; use mesh.fsdp."
+        )
+    if spec.experts.count % size:
+        raise InputError(
+            f"mesh.expert={size} does not divide the model's {spec.experts.count} experts."
+        )
+
+
+def _kernel_shapes(spec: ModelSpec, dtype: str) -> KernelShapes:
+    """Layers that differ only in their windows count as one kind, which has a window."""
+    has_window: dict[tuple[int, int], bool] = {}
+    for attention in spec.attentions:
+        kind = (attention.heads // attention.kv_heads, attention.head_dim)
+        has_window[kind] = has_window.get(kind, False) or bool(attention.window)
+    soft_cap = spec.attn_logit_softcapping
+    heads = tuple(
+        Heads(query_group=query_group, dim=dim, has_window=windowed, soft_cap=soft_cap)
+        for (query_group, dim), windowed in has_window.items()
+    )
+    experts = None
+    if spec.experts and spec.expert_layers:
+        experts = ExpertShape(embed=spec.hidden_size, size=spec.experts.size)
+    return KernelShapes(dtype=dtype, heads=heads, experts=experts)
 
 
 def _placed(name: str, param: Any, like: jax.ShapeDtypeStruct) -> jax.Array:

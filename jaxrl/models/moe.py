@@ -38,10 +38,16 @@ def _route(
     """A negative number in `replayed` leaves the choice to the router."""
     _, own_routes = jax.lax.top_k(jax.lax.stop_gradient(ranked_by), spec.active)
     routes = own_routes if replayed is None else jnp.where(replayed < 0, own_routes, replayed)
-    weights = jnp.take_along_axis(scores, routes, axis=-1)
+    weights = _of_routes(scores, routes)
     if spec.renormalizes:
         weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
     return Routing(routes=routes, weights=spec.scale * weights, own_routes=own_routes)
+
+
+def _of_routes(values: Scores, routes: Routes) -> Float[Array, "*batch active"]:
+    """Each route's value. A gather's gradient would be added in no fixed order on a GPU."""
+    is_chosen = routes[..., None] == jnp.arange(values.shape[-1])
+    return jnp.where(is_chosen, values[..., None, :], 0).sum(axis=-1)
 
 
 def _dimensions(model: ModelSpec, spec: ExpertsSpec) -> tuple[Dimension, Dimension]:
@@ -100,8 +106,8 @@ class NormedRouter(nnx.Module):
         normed = rms_normed(x, self.epsilon).astype(x.dtype) * scale * x.shape[-1] ** -0.5
         scores = jax.nn.softmax(project(normed, self.proj.weight[...], jnp.float32))
         routing = _route(self.spec, scores, scores, replayed)
-        expert_scales = self.per_expert_scale[...].astype(x.dtype)
-        return routing._replace(weights=routing.weights * expert_scales[routing.routes])
+        expert_scales = self.per_expert_scale[...].astype(x.dtype).astype(jnp.float32)
+        return routing._replace(weights=routing.weights * _of_routes(expert_scales, routing.routes))
 
 
 class Experts(nnx.Module):

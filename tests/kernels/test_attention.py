@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxrl.kernels.attention import AttentionOptions, PrefixMask
 from jaxrl.kernels.backends import choose_kernels, flash_attention
 from jaxrl.kernels.cpu.tiled import tiled_attention
+from jaxrl.kernels.shapes import Heads, KernelShapes
 from jaxrl.kernels.tpu.splash import splash_attention
 from jaxrl.kernels.xla.attention import packed_attention
 
@@ -138,18 +139,26 @@ def test_outputs_and_gradients_equal_one_causal_row_per_sample(kernel, width, di
 )
 def test_kernels_follow_the_device_and_their_limits(platform, capability, dtype, dim, names):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
-    kernels = choose_kernels(device, dtype, dim, has_soft_cap=False)
+    heads = Heads(query_group=1, dim=dim)
+    kernels = choose_kernels(device, KernelShapes(dtype, (heads,)))
     assert (kernels.packed_name, kernels.paged.name) == names
-    assert choose_kernels(device, dtype, dim, has_soft_cap=True).packed_name != "cuDNN"
+    capped = KernelShapes(dtype, (heads._replace(soft_cap=50.0),))
+    assert choose_kernels(device, capped).packed_name != "cuDNN"
 
 
-def test_the_gpu_path_lowers_to_cudnn_forward_and_backward(monkeypatch):
+@pytest.mark.parametrize(
+    ("dim", "calls"), [(256, {"fmhaSoftmax", "fmhaSoftmaxBackward"}), (512, set())]
+)
+def test_each_layer_that_cudnn_can_run_lowers_to_it_forward_and_backward(monkeypatch, dim, calls):
     """No GPU is needed to lower, once JAX is told which cuDNN to assume."""
     monkeypatch.setattr(
         "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91100
     )
     device = SimpleNamespace(platform="gpu", compute_capability="9.0")
-    attend = choose_kernels(device, "bfloat16", 128, has_soft_cap=False).packed_attention
+    gemma4 = (Heads(query_group=2, dim=256), Heads(query_group=8, dim=512))
+    kernels = choose_kernels(device, KernelShapes("bfloat16", gemma4))
+    assert str(kernels) == "cuDNN (XLA for heads of 512) for training, Mosaic GPU for sampling"
+    attend = kernels.packed_attention
     per_device = jax.shard_map(
         lambda *inputs: attend(*inputs, AttentionOptions(100)),
         mesh=jax.sharding.Mesh(jax.devices()[:2], ("batch",)),
@@ -157,8 +166,8 @@ def test_the_gpu_path_lowers_to_cudnn_forward_and_backward(monkeypatch):
         out_specs=jax.P("batch"),
         check_vma=False,
     )
-    q, k = (jnp.zeros((2, 256, heads, 128), jnp.bfloat16) for heads in (4, 2))
+    q, k = (jnp.zeros((2, 256, heads, dim), jnp.bfloat16) for heads in (4, 2))
     gradient = jax.jit(jax.grad(lambda *x: per_device(*x).astype(jnp.float32).sum(), (0, 1, 2)))
     traced = gradient.trace(q, k, k, packed([[], []], 256)[0])
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert set(re.findall(r"__cudnn\$(\w+)", text)) == {"fmhaSoftmax", "fmhaSoftmaxBackward"}
+    assert set(re.findall(r"__cudnn\$(\w+)", text)) == calls

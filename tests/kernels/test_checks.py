@@ -7,12 +7,19 @@ import jax
 import pytest
 
 from jaxrl.kernels.backends import Kernels, PagedKernel, choose_kernels
-from jaxrl.kernels.checks import Heads, find_faults
+from jaxrl.kernels.checks import find_faults, without_faulty
+from jaxrl.kernels.shapes import ExpertShape, Heads, KernelShapes
+from jaxrl.kernels.xla.experts import xla_experts
 from jaxrl.kernels.xla.paged import looped_attention
 from tests import helpers
+from tests.models import tiny
 
-HEADS = Heads(query_group=2, dim=8, dtype="float32", has_window=True, soft_cap=None)
-RIGHT = choose_kernels(SimpleNamespace(platform="cpu"), "float32", 8, False)
+SHAPES = KernelShapes(
+    dtype="float32",
+    heads=(Heads(query_group=2, dim=8, has_window=True),),
+    experts=ExpertShape(embed=8, size=4),
+)
+RIGHT = choose_kernels(SimpleNamespace(platform="cpu"), SHAPES)
 
 
 def ignores_the_window(q, cache, runs, cap):
@@ -47,13 +54,45 @@ def with_paged(**changes):
     ],
 )
 def test_a_wrong_kernel_is_found(kernels, use, fault):
-    faults = find_faults(kernels, HEADS)
+    faults = find_faults(kernels, SHAPES)
     assert list(faults) == [use]
     assert fault in faults[use]
 
 
+def test_experts_with_a_wrong_gradient_are_replaced_and_attention_is_kept():
+    def frozen_down(inputs):
+        return RIGHT.experts(inputs._replace(down=jax.lax.stop_gradient(inputs.down)))
+
+    kernels = dataclasses.replace(RIGHT, experts=frozen_down)
+    faults = find_faults(kernels, SHAPES._replace(heads=()))
+    warnings = []
+    kernels = without_faulty(kernels, SHAPES, faults, warnings.append)
+    assert [warning[:36] for warning in warnings] == ["the loops kernel for experts differs"]
+    assert str(kernels) == "tiles for training, blocks for sampling; experts by XLA"
+    assert kernels.experts is xla_experts
+
+
+def test_each_head_size_of_a_model_is_checked_and_falls_back_by_itself(monkeypatch, tmp_path):
+    dims = []
+
+    def narrow_heads_only(q, *others):
+        dims.append(q.shape[-1])
+        return Kernels().packed_attention(q, *others) if q.shape[-1] == 8 else does_not_compile()
+
+    model = helpers.model(helpers.config(**tiny.save_config("gemma4", tmp_path)))
+    model.kernels = Kernels("narrow", narrow_heads_only)
+    monkeypatch.setattr("jaxrl.models.model.platform", lambda _: "gpu")
+    for expected in (["the narrow kernel for training with heads of 16 fails"], []):
+        warnings = []
+        dims.clear()
+        model.check_kernels(warnings.append)
+        assert [warning.partition(" with Runtime")[0] for warning in warnings] == expected
+        assert model.kernels.packed_name == "narrow (XLA for heads of 16)"
+    assert set(dims) == {8}
+
+
 def test_right_kernels_pass():
-    assert find_faults(RIGHT, HEADS) == {}
+    assert find_faults(RIGHT, SHAPES) == {}
 
 
 def test_a_run_warns_and_goes_on_with_the_reference(train, monkeypatch, capsys):

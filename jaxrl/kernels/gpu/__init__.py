@@ -1,1 +1,1 @@
-"""Attention kernels for NVIDIA GPUs."""
+"""Kernels for NVIDIA GPUs."""

@@ -2,6 +2,9 @@
 
 One thread block takes one key-value head of one run. The copy engine brings the run's pages into
 shared memory, a tile of 64 tokens at a time, while the tensor cores work on the tile before.
+
+The sums of a head of 512 do not fit a block's registers. Two blocks share it: both score all keys,
+and each sums half of the values' columns. Their tiles have 32 tokens, to fit into shared memory.
 """
 
 import math
@@ -18,9 +21,10 @@ from jaxrl.kernels.paged import Attended, Pages, Queries, Runs
 
 MAX_ROWS = 64
 """The rows of one tensor-core product. Those that a run does not use are computed and ignored."""
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = (64, 128, 256, 512)
 
-_TILE_TOKENS = 64
+_BLOCK_COLUMNS = 256
+"""The most columns of values that one thread block sums."""
 _STAGES = 2
 _ROW_MULTIPLE = 8
 _OUTPUT_COLUMNS = 128
@@ -33,7 +37,11 @@ def hopper_attention(
     """The paged kernel for Hopper GPUs. With `interpret`, it runs in Pallas's interpreter."""
     run_count, heads, rows, dim = q.shape
     page_tokens = cache.shape[2]
-    tile_pages = _TILE_TOKENS // page_tokens
+    value_columns = min(dim, _BLOCK_COLUMNS)
+    blocks_per_head = dim // value_columns
+    tile_tokens = 64 // blocks_per_head
+    copies_per_page = 1 if blocks_per_head == 1 else 2
+    tile_pages = tile_tokens // page_tokens
     copied_rows = pl.cdiv(rows, _ROW_MULTIPLE) * _ROW_MULTIPLE
     part_columns = min(dim, _OUTPUT_COLUMNS)
     matrix_layout = plgpu.Layout.WGMMA
@@ -55,10 +63,15 @@ def hopper_attention(
     def attend_run(run: Array, page_count: Array, inputs: Any, outputs: Any, scratch: Any) -> None:
         q_ref, cache_ref, pages_ref, offset_ref, _, end_ref, *first_refs = inputs
         q_smem, weights_smem, tiles_smem, logsumexp_smem, q_barrier, tile_barriers = scratch
-        head = jax.lax.axis_index("head")
+        head = jax.lax.div(jax.lax.axis_index("block"), blocks_per_head)
+        first_column = jax.lax.rem(jax.lax.axis_index("block"), blocks_per_head) * value_columns
         offset = offset_ref[run]
         tile_count = jax.lax.div(page_count + tile_pages - 1, tile_pages)
         used_rows = pl.ds(0, copied_rows)
+        copied_columns = [(pl.ds(0, 2 * dim), pl.ds(0, 2 * dim))]
+        if blocks_per_head > 1:
+            own_values = (pl.ds(dim + first_column, value_columns), pl.ds(dim, value_columns))
+            copied_columns = [(pl.ds(0, dim), pl.ds(0, dim)), own_values]
 
         def fetch(tile: Any, stage: Any) -> None:
             """Start to copy a tile's pages into the buffer `stage`, if the run has that tile."""
@@ -71,10 +84,13 @@ def hopper_attention(
                     for index in range(tile_pages)
                 ]
                 for index, page in enumerate(pages):
-                    target = tiles_smem.at[stage, pl.ds(index * page_tokens, page_tokens)]
-                    plgpu.copy_gmem_to_smem(
-                        cache_ref.at[page, head], target, tile_barriers.at[stage]
-                    )
+                    tokens = pl.ds(index * page_tokens, page_tokens)
+                    for source, target in copied_columns:
+                        plgpu.copy_gmem_to_smem(
+                            cache_ref.at[page, head, :, source],
+                            tiles_smem.at[stage, tokens, target],
+                            tile_barriers.at[stage],
+                        )
 
         plgpu.copy_gmem_to_smem(q_ref.at[run, head], q_smem.at[used_rows], q_barrier)
         for stage in range(_STAGES):
@@ -88,15 +104,15 @@ def hopper_attention(
             stage = jax.lax.rem(tile, _STAGES)
             plgpu.barrier_wait(tile_barriers.at[stage])
             keys = tiles_smem.at[stage, :, pl.ds(0, dim)]
-            scores = product(q_smem, keys.transpose((1, 0)), _TILE_TOKENS)
+            scores = product(q_smem, keys.transpose((1, 0)), tile_tokens)
             scores = soft_cap(scores * dim**-0.5, cap) * math.log2(math.e)
             column = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-            key_index = plgpu.layout_cast(column, matrix_layout) + tile * _TILE_TOKENS
-            scores = jnp.where(key_index < across(end, _TILE_TOKENS), scores, MASKED)
+            key_index = plgpu.layout_cast(column, matrix_layout) + tile * tile_tokens
+            scores = jnp.where(key_index < across(end, tile_tokens), scores, MASKED)
             if first is not None:
-                scores = jnp.where(key_index >= across(first, _TILE_TOKENS), scores, MASKED)
+                scores = jnp.where(key_index >= across(first, tile_tokens), scores, MASKED)
             peak = jnp.maximum(old_peak, scores.max(axis=1))
-            weights = jnp.exp2(scores - across(peak, _TILE_TOKENS))
+            weights = jnp.exp2(scores - across(peak, tile_tokens))
             decay = jnp.exp2(old_peak - peak)
             weights_smem[...] = weights.astype(q.dtype)
             plgpu.commit_smem()
@@ -111,7 +127,7 @@ def hopper_attention(
 
         zeros = plgpu.layout_cast(jnp.zeros((MAX_ROWS, part_columns), jnp.float32), matrix_layout)
         empty = (
-            [zeros] * (dim // part_columns),
+            [zeros] * (value_columns // part_columns),
             plgpu.layout_cast(jnp.full(MAX_ROWS, MASKED, jnp.float32), row_layout),
             plgpu.layout_cast(jnp.zeros(MAX_ROWS, jnp.float32), row_layout),
         )
@@ -124,8 +140,15 @@ def hopper_attention(
         logsumexp_smem[...] = peak * math.log(2) + jnp.log(total)
         plgpu.commit_smem()
         output_ref, logsumexp_ref = outputs
-        plgpu.copy_smem_to_gmem(q_smem.at[used_rows], output_ref.at[run, head])
-        plgpu.copy_smem_to_gmem(logsumexp_smem.at[used_rows], logsumexp_ref.at[run, head])
+        plgpu.copy_smem_to_gmem(
+            q_smem.at[used_rows, pl.ds(0, value_columns)],
+            output_ref.at[run, head, :, pl.ds(first_column, value_columns)],
+        )
+
+        @pl.when(first_column == 0)
+        def _() -> None:
+            plgpu.copy_smem_to_gmem(logsumexp_smem.at[used_rows], logsumexp_ref.at[run, head])
+
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     bounds = [runs.end] if runs.first is None else [runs.end, runs.first]
@@ -147,7 +170,7 @@ def hopper_attention(
         page_count = page_count_ref[run]
         pl.when(page_count > 0)(lambda: attend_run(run, page_count, inputs, outputs, scratch))
 
-    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+    swizzled = (plgpu.TilingTransform((8, tile_tokens)), plgpu.SwizzleTransform(2 * tile_tokens))
     output, logsumexp = plgpu.kernel(
         kernel,
         out_type=[
@@ -156,14 +179,14 @@ def hopper_attention(
         ],
         scratch_types=[
             plgpu.SMEM((MAX_ROWS, dim), q.dtype, transforms=swizzled),
-            plgpu.SMEM((MAX_ROWS, _TILE_TOKENS), q.dtype, transforms=swizzled),
-            plgpu.SMEM((_STAGES, _TILE_TOKENS, 2 * dim), q.dtype, transforms=swizzled),
+            plgpu.SMEM((MAX_ROWS, tile_tokens), q.dtype, transforms=swizzled),
+            plgpu.SMEM((_STAGES, tile_tokens, dim + value_columns), q.dtype, transforms=swizzled),
             plgpu.SMEM((MAX_ROWS,), jnp.float32),
             plgpu.Barrier(),
-            plgpu.Barrier(num_arrivals=tile_pages, num_barriers=_STAGES),
+            plgpu.Barrier(num_arrivals=tile_pages * copies_per_page, num_barriers=_STAGES),
         ],
-        grid=(run_count, heads),
-        grid_names=("run", "head"),
+        grid=(run_count, heads * blocks_per_head),
+        grid_names=("run", "block"),
         compiler_params=plgpu.CompilerParams(
             approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
