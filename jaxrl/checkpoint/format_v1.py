@@ -197,6 +197,8 @@ def encode_model(
         short_factor=scaling.short_factor,
         long_factor=scaling.long_factor,
     )
+    if scaling.rope_type == "longrope":
+        stored["model.long_rope"] = scaling.is_long
     if lora and model.settings.random_weights:
         stored["run.seed of the random base"] = model.seed
     if base is not None:

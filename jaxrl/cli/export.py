@@ -38,9 +38,14 @@ def run(flags: argparse.Namespace) -> None:
     config, checkpoint = read_model(flags, hosts)
     assert checkpoint is not None
     output = locate_workdir(flags.output)
-    export(config, checkpoint, hosts, output, dtype=flags.dtype, as_adapter=flags.adapter)
+    export(
+        config, checkpoint, hosts, output, dtype=flags.dtype, as_adapter=flags.adapter, warn=_warn
+    )
     print(printable(f"exported step {checkpoint.state.step} to {output}"), file=sys.stderr)
     base = config.model.path
     if flags.adapter and first_model(base) != base:
-        message = f"warning: the adapter belongs on the run {base}; export that too, as its base"
-        print(printable(message), file=sys.stderr)
+        _warn(f"the adapter belongs on the run {base}; export that too, as its base")
+
+
+def _warn(message: str) -> None:
+    print(printable(f"warning: {message}"), file=sys.stderr)

@@ -35,6 +35,7 @@ class ConversationSet(PromptSet):
         tokenizer: Tokenizer,
         max_tokens: int,
         template_arguments: Mapping[str, Any] | None = None,
+        length_advice: str = "",
     ) -> None:
         super().__init__(
             patterns,
@@ -43,6 +44,7 @@ class ConversationSet(PromptSet):
             max_tokens,
             needs_answers=True,
             template_arguments=template_arguments,
+            length_advice=length_advice,
         )
 
     def _chat(self, fields: Fields) -> Chat:

@@ -56,7 +56,9 @@ class PromptSet:
         max_tokens: int,
         needs_answers: bool,
         template_arguments: Mapping[str, Any] | None = None,
+        length_advice: str = "",
     ) -> None:
+        """`length_advice` is a further sentence for the errors about long rows."""
         self._source = read_source(patterns, config.prompt_key)
         self._readers: dict[Part, RowReader] = collections.defaultdict(
             lambda: self._READER(config.prompt_key, config.answer_key, needs_answers)
@@ -64,6 +66,7 @@ class PromptSet:
         self._config = config
         self._tokenizer = tokenizer
         self._max_tokens = max_tokens
+        self._length_advice = length_advice
         self._arguments = dict(template_arguments or {})
         self._openings = Openings(tokenizer)
         self.unused = UnusedLog()
@@ -84,7 +87,7 @@ class PromptSet:
         if not fits.any():
             raise InputError(
                 f"Every {self._UNIT} in {', '.join(patterns)} is over {max_tokens} tokens "
-                f"(data.max_prompt_tokens); the shortest has {_count(lengths.min())}."
+                f"(data.max_prompt_tokens); the shortest has {_count(lengths.min())}.{length_advice}"
             )
         self._kept = np.flatnonzero(fits)
         self.dropped = len(lengths) - len(self._kept)
@@ -248,7 +251,7 @@ class PromptSet:
     def _wrong_length(self, length: int) -> str:
         return (
             f"the {self._UNIT} has {_count(length)} tokens and may have 1 to {self._max_tokens} "
-            f"(data.max_prompt_tokens, by default {self._DEFAULT_LIMIT}). "
+            f"(data.max_prompt_tokens, by default {self._DEFAULT_LIMIT}).{self._length_advice} "
             "data.long_prompts='drop' leaves out longer ones"
         )
 

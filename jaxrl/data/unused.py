@@ -77,6 +77,15 @@ class UnusedLog:
     def add(self, unused: Unused, where: str) -> None:
         self._first_places.setdefault(unused, where)
 
+    def refuse_media(self) -> None:
+        """Refuse images, videos and sound. Whoever chose a multimodal model expects it to see them."""
+        for unused, where in self._first_places.items():
+            if unused.reason == _MEDIA:
+                raise InputError(
+                    f"{where} has {unused.name}, but a multimodal model is trained on text alone. "
+                    "Remove such rows, or rename the column if the text is enough."
+                )
+
     def warnings(self) -> list[str]:
         """One line for each reason."""
         by_reason: dict[str, list[str]] = {}

@@ -45,6 +45,26 @@ class Family:
     router: Literal["softmax", "sigmoid", "beside_mlp"] = "softmax"
     """Qwen's kind of mixture of experts, GLM's, or Gemma's."""
 
+    splits_experts: bool = False
+    """Whether its published files have matrices for each expert. Either layout loads."""
+    untouched: tuple[str, ...] = ()
+    """How the names of the tensors begin that its files may have, and that training leaves alone.
+
+    `{layers}` stands for the number of layers.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wrapper:
+    """A multimodal `model_type`. Only the text model in its `text_config` is loaded."""
+
+    text_models: Mapping[str, str]
+    """Each family that it may hold, with its class in transformers. The first is the default."""
+    towers: tuple[str, ...]
+    """The modules for images and sound, whose tensors are left alone."""
+    settings: tuple[str, ...] = ()
+    """Their settings, besides token ids, `vision_config` and `audio_config`."""
+
 
 _QWEN = {
     "num_key_value_heads": 32,
@@ -80,6 +100,7 @@ _QWEN_HYBRID = Family(
     fixed={
         "hidden_act": "silu",
         "attn_output_gate": True,
+        "output_gate_type": "swish",
         "mamba_ssm_dtype": "float32",
         "mlp_only_layers": [],
         "use_sliding_window": False,
@@ -89,6 +110,7 @@ _QWEN_HYBRID = Family(
     zero_centred_norms=True,
     qk_norm="head",
     gates_attention=True,
+    untouched=("mtp.", "model.visual."),
 )
 _QWEN_HYBRID_EXPERTS = {
     **_QWEN_HYBRID.settings,
@@ -132,6 +154,14 @@ FAMILIES = {
             "max_position_embeddings": 262144,
             "rms_norm_eps": 1e-5,
             "sliding_window": None,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1e6,
+                "factor": 16.0,
+                "original_max_position_embeddings": 16384,
+                "attention_factor": 1.0,
+                "llama_4_scaling_beta": 0.1,
+            },
         }
     ),
     "smollm3": Family(
@@ -193,8 +223,15 @@ FAMILIES = {
             "attention_bias": False,
             "max_window_layers": None,
         },
+        fixed={
+            "hidden_act": "silu",
+            "qkv_bias": False,
+            "use_qk_norm": True,
+            "shared_expert_intermediate_size": 0,
+        },
         aliases={"num_local_experts": "num_experts"},
         qk_norm="head",
+        splits_experts=True,
     ),
     "qwen3_5_text": _QWEN_HYBRID,
     "qwen3_5_moe_text": replace(
@@ -217,6 +254,8 @@ FAMILIES = {
         },
         fixed={"hidden_act": "silu", "use_sliding_window": False},
         packs_delta_inputs=True,
+        splits_experts=True,
+        untouched=("mtp.",),
     ),
     "glm4_moe": Family(
         settings={
@@ -239,6 +278,8 @@ FAMILIES = {
         aliases={"n_routed_experts": "num_experts", "num_local_experts": "num_experts"},
         output_bias=False,
         router="sigmoid",
+        splits_experts=True,
+        untouched=("model.layers.{layers}.",),  # The layer past the last predicts a further token.
     ),
     "gemma2": replace(
         _GEMMA,
@@ -254,6 +295,12 @@ FAMILIES = {
         _GEMMA,
         settings={
             **_GEMMA_SETTINGS,
+            # The published multimodal configs leave out the sizes that have their defaults.
+            "vocab_size": 262208,
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 8,
             "rope_theta": 1e6,
             "rope_local_base_freq": 1e4,
             "sliding_window_pattern": None,
@@ -284,8 +331,12 @@ FAMILIES = {
             "moe_intermediate_size": None,
             "norm_topk_prob": True,
         },
-        # Only an image's tokens see one another both ways.
-        fixed={**_GEMMA.fixed, "use_bidirectional_attention": "vision"},
+        fixed={
+            **_GEMMA.fixed,
+            "use_bidirectional_attention": "vision",  # Only an image's tokens see both ways.
+            "query_pre_attn_scalar": 1,
+            "norm_topk_prob": True,
+        },
         aliases={
             "top_k_experts": "num_experts_per_tok",
             "expert_intermediate_size": "moe_intermediate_size",
@@ -296,5 +347,38 @@ FAMILIES = {
         qk_norm="head",
         value_norm=True,
         router="beside_mlp",
+    ),
+}
+
+WRAPPERS = {
+    "qwen3_5": Wrapper(
+        text_models={"qwen3_5_text": "Qwen3_5ForCausalLM"},
+        towers=("visual",),
+        settings=("language_model_only",),
+    ),
+    "qwen3_5_moe": Wrapper(
+        text_models={"qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"},
+        towers=("visual",),
+        settings=("language_model_only",),
+    ),
+    "gemma3": Wrapper(
+        text_models={"gemma3_text": "Gemma3ForCausalLM"},
+        towers=("vision_tower", "multi_modal_projector"),
+        settings=("initializer_range", "mm_tokens_per_image"),
+    ),
+    "gemma4": Wrapper(
+        text_models={"gemma4_text": "Gemma4ForCausalLM"},
+        towers=("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
+        settings=("initializer_range", "vision_soft_tokens_per_image"),
+    ),
+    "mistral3": Wrapper(
+        text_models={"mistral": "MistralForCausalLM", "ministral3": "Ministral3ForCausalLM"},
+        towers=("vision_tower", "multi_modal_projector"),
+        settings=(
+            "multimodal_projector_bias",
+            "projector_hidden_act",
+            "spatial_merge_size",
+            "vision_feature_layer",
+        ),
     ),
 }

@@ -31,6 +31,8 @@ _STANDS_FOR = {
     "gate_up_proj": ("gate_proj", "up_proj"),
 }
 """The projections that Llama lacks, and the LoRA targets of which any gives one an adapter."""
+OTHER_PROJECTIONS = (*_STANDS_FOR, "in_proj_a", "in_proj_b", "in_proj_ba")
+"""The LoRA targets besides Llama's projections."""
 
 
 class Section(NamedTuple):
@@ -150,12 +152,16 @@ class Linear(Matrix):
         return split_sections(self(x), self.sections, shards)
 
 
+def targets_of(name: str) -> set[str]:
+    """The LoRA targets of which any gives the projection called `name` an adapter."""
+    return {name, *_STANDS_FOR.get(name, ())}
+
+
 def projection(
     spec: ModelSpec, lora: Lora, name: str, *, inputs: Dimension, outputs: Dimension, bias: bool
 ) -> Linear:
     """The projection called `name`, with an adapter if it is one of LoRA's targets."""
-    is_target = not set(_STANDS_FOR.get(name, (name,))).isdisjoint(lora.targets)
-    adapter = lora if is_target else None
+    adapter = lora if targets_of(name).intersection(lora.targets) else None
     return Linear(outputs, inputs, init_std=spec.initializer_range, bias=bias, lora=adapter)
 
 

@@ -83,7 +83,7 @@ def open_model(
     hub_commit = choose_commit(settings, stored_commit, hosts)
     revision = hub_commit.commit if hub_commit else None
     folder = find_folder(path, with_weights=False, revision=revision)
-    spec = read_config(folder)
+    spec = read_config(folder, long_rope=settings.long_rope)
     return Model(
         spec=spec,
         vocabulary=read_tokenizer(folder, date, spec),
@@ -199,7 +199,13 @@ class _StartingFiles:
         tensors = self._adapter if is_adapter else self._base
         if tensors is None:
             return model.network.random_params(abstract, model.seed)
-        return tensors.load(abstract)
+        if not isinstance(tensors, TensorFiles):
+            return tensors.load(abstract)
+        # An adapter's files may lack the projections that only stand in for a target.
+        fresh = {name: like for name, like in abstract.items() if name not in tensors}
+        stored = {name: like for name, like in abstract.items() if name in tensors}
+        params = tensors.load(stored) | model.network.random_params(fresh, model.seed)
+        return {name: params[name] for name in abstract}
 
     def fingerprint(self, model: Model) -> Fingerprint:
         self._open(model)

@@ -13,9 +13,11 @@ import numpy as np
 from flax import nnx, traverse_util
 from jax.sharding import Mesh, NamedSharding
 
+from jaxrl.config.schema import ModelConfig
 from jaxrl.distributed.mesh import Axes, sharding
 from jaxrl.distributed.randomness import Purpose, root_key
-from jaxrl.models.layers import Lora, Section
+from jaxrl.errors import InputError
+from jaxrl.models.layers import Lora, Section, targets_of
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.transformer import Transformer
 
@@ -83,6 +85,8 @@ class Network:
         self.trained = self.adapter if lora else self.base
         self.frozen = self.base if lora else []
         self.size = self.count(self.param_specs)
+        if lora:
+            _check_targets(lora, self.adapter)
 
     def count(self, names: Iterable[str]) -> int:
         """The number of scalars in the named parameters."""
@@ -179,6 +183,17 @@ class Network:
             name_hash = np.uint32(zlib.crc32(name.encode()))
             params[name] = _initial(key, name_hash, like, param_spec.init_mean, param_spec.init_std)
         return params
+
+
+def _check_targets(lora: Lora, adapter: Iterable[str]) -> None:
+    """Refuse a target that gave nothing an adapter. The default targets suit every model."""
+    matched = {target for name in adapter for target in targets_of(name.split(".")[-3])}
+    unmatched = [target for target in lora.targets if target not in matched]
+    if unmatched and set(lora.targets) != set(ModelConfig().lora_targets):
+        raise InputError(
+            f"model.lora_targets: this model has no {', '.join(unmatched)} that takes an adapter. "
+            "Routed experts and routers take none."
+        )
 
 
 def _by_shard(param: jax.Array, sections: Iterable[Section], shards: int) -> jax.Array:

@@ -27,6 +27,7 @@ _TYPES: dict[str, tuple[set[str], set[str]]] = {
 }
 # Text has one position on all axes of a multimodal RoPE, and the context is a setting of its own.
 _IRRELEVANT = ("mrope_section", "mrope_interleaved", "max_position_embeddings")
+_WITHOUT_EFFECT = (("partial_rotary_factor", 1), ("truncate", True), ("llama_4_scaling_beta", 0))
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class RopeScaling:
     """LongRoPE's divisor of each frequency, within the original context."""
     long_factor: tuple[float, ...] = ()
     """The same for a longer sequence."""
+    is_long: bool = False
+    """Whether the long factors hold, at all positions. This is `model.long_rope`."""
 
     def frequencies(self, theta: float, head_dim: int) -> np.ndarray:
         """The angle per position, for each pair of a head's dimensions.
@@ -78,7 +81,7 @@ class RopeScaling:
             band = (first, max(last, first + 1e-3))
             return unscaled * np.interp(pairs, band, (1, 1 / self.factor))
         if self.rope_type == "longrope":
-            return unscaled / np.array(self.short_factor)
+            return unscaled / np.array(self.long_factor if self.is_long else self.short_factor)
         is_turned = pairs < int(self.partial_rotary_factor * head_dim // 2)
         return np.where(is_turned, unscaled / self.factor, 0)
 
@@ -152,8 +155,8 @@ def read_scaling(settings: Mapping[str, Any], context: int, where: str) -> RopeS
     if missing:
         raise InputError(f"{where} lacks {', '.join(missing)}.")
     for name, value in values.items():
-        if (name, value) in (("partial_rotary_factor", 1), ("truncate", True)):
-            continue  # These values change nothing.
+        if (name, value) in _WITHOUT_EFFECT:
+            continue
         if name not in needed | optional or type(value) not in (int, float) or value <= 0:
             raise InputError(
                 f"{where}: {name}={value!r} is not supported for the type {kind!r}. "
@@ -164,6 +167,8 @@ def read_scaling(settings: Mapping[str, Any], context: int, where: str) -> RopeS
         values.setdefault(_ORIGINAL, context)
         values.setdefault("attention_factor", 1 + 0.1 * math.log(max(1, values["factor"])))
     if kind == "longrope":
+        if values[_ORIGINAL] < 2:
+            raise InputError(f"{where}: {_ORIGINAL} must be at least 2.")
         stretch = math.log(max(1, values.pop("factor", context / values[_ORIGINAL])))
         values.setdefault("attention_factor", (1 + stretch / math.log(values[_ORIGINAL])) ** 0.5)
     scaling = RopeScaling(rope_type=kind, **values, **lists)
@@ -176,8 +181,9 @@ def _take_factor_lists(values: dict[str, Any], where: str) -> dict[str, Any]:
     lists = {}
     for name in ("short_factor", "long_factor"):
         factors = values.pop(name, None)
-        if not isinstance(factors, list) or not all(type(x) in (int, float) for x in factors):
-            raise InputError(f"{where}: {name} must be a list of numbers.")
+        is_numbers = isinstance(factors, list) and all(type(x) in (int, float) for x in factors)
+        if not is_numbers or not all(factor > 0 for factor in factors):
+            raise InputError(f"{where}: {name} must be a list of numbers above 0.")
         lists[name] = tuple(map(float, factors))
     return lists
 

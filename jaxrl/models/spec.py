@@ -127,6 +127,16 @@ class ModelSpec:
     """Whether those layers' MLPs are twice as wide."""
     hidden_size_per_layer_input: int = 0
     """The size of the further embedding that a token has for each layer."""
+    wrapper_type: str | None = None
+    """The `model_type` of the multimodal checkpoint whose text model this is."""
+
+    @property
+    def context_advice(self) -> str:
+        """The end of an error about the context: a sentence, if a setting would lengthen it."""
+        scaling = self.rope_scaling
+        if scaling.rope_type != "longrope" or scaling.is_long:
+            return ""
+        return " For the model's long context, set model.long_rope."
 
     @property
     def family(self) -> Family:

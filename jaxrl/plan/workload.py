@@ -53,7 +53,7 @@ class Workload:
         self.config = config
         self.notes: list[str] = []
         folder = self._find_model(config.model)
-        self.spec = read_config(folder)
+        self.spec = read_config(folder, long_rope=config.model.long_rope)
         self._teacher: tuple[ModelConfig, ModelSpec] | None = None
         teacher_settings = build.teacher_settings(config)
         if teacher_settings:

@@ -105,14 +105,20 @@ def read_prompts(
 ) -> PromptSet:
     limit = token_limits(config, spec).row_tokens
     arguments = config.model.template_arguments
+    advice = spec.context_advice
+    prompts: PromptSet
     if config.algorithm.supervised:
-        return ConversationSet(paths, config.data, tokenizer, limit, arguments)
-    if config.rollout.agent:
+        prompts = ConversationSet(paths, config.data, tokenizer, limit, arguments, advice)
+    elif config.rollout.agent:
         require_template(tokenizer)
-        return TaskSet(paths, config.data, tokenizer, limit, needs_answers=False)
-    needs_rewards = held_out or config.algorithm.min_scored > 0
-    has_answers = needs_rewards and needs_answers(config.reward.functions)
-    return PromptSet(paths, config.data, tokenizer, limit, has_answers, arguments)
+        prompts = TaskSet(paths, config.data, tokenizer, limit, needs_answers=False)
+    else:
+        needs_rewards = held_out or config.algorithm.min_scored > 0
+        has_answers = needs_rewards and needs_answers(config.reward.functions)
+        prompts = PromptSet(paths, config.data, tokenizer, limit, has_answers, arguments, advice)
+    if spec.wrapper_type:
+        prompts.unused.refuse_media()
+    return prompts
 
 
 def build_prompt_source(config: Config, prompts: PromptSet) -> PromptSource:

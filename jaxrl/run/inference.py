@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxrl.checkpoint.ref import CheckpointRef, first_model
@@ -123,6 +123,7 @@ def export(
     *,
     dtype: str | None,
     as_adapter: bool,
+    warn: Callable[[str], None],
 ) -> None:
     """Write a checkpoint as a Hugging Face folder, reading only one file's parameters at a time."""
     stored = flatten(absolutize_paths(checkpoint.state.config))
@@ -141,7 +142,7 @@ def export(
     trained = TrainedModel(
         config.model, config.mesh, hosts, seed=config.run.seed, checkpoint=checkpoint
     )
-    export_model(trained.model, trained.read, output, dtype=dtype, as_adapter=as_adapter)
+    export_model(trained.model, trained.read, output, dtype=dtype, as_adapter=as_adapter, warn=warn)
 
 
 def _compute_type(checkpoint: CheckpointRef) -> str:

@@ -30,6 +30,7 @@ def turn_limit(config: Config, spec: ModelSpec) -> int:
     if limit and limit > context:
         raise InputError(
             f"rollout.max_context_tokens={limit} exceeds the model's context of {context} tokens."
+            f"{spec.context_advice}"
         )
     return limit or min(context, max(_USUAL_CONTEXT_TOKENS, 2 * config.rollout.max_new_tokens))
 
@@ -43,6 +44,7 @@ def prompt_limit(config: Config, spec: ModelSpec) -> int:
         raise InputError(
             f"rollout.max_new_tokens={response} and a prompt of {limit} "
             f"(data.max_prompt_tokens) exceed the model's context of {context} tokens."
+            f"{spec.context_advice}"
         )
     return limit
 
@@ -54,5 +56,6 @@ def conversation_limit(config: Config, spec: ModelSpec) -> int:
     if limit and limit > context:
         raise InputError(
             f"data.max_prompt_tokens={limit} exceeds the model's context of {context} tokens."
+            f"{spec.context_advice}"
         )
     return limit or context

@@ -18,6 +18,7 @@ def default_demand(model: Model, max_context_tokens: int | None, slots: int | No
     if max_context_tokens and max_context_tokens > context:
         raise InputError(
             f"max_context_tokens={max_context_tokens} exceeds the model's context of {context}."
+            f"{model.spec.context_advice}"
         )
     groups = _GROUPS_PER_CPU if platform(model.mesh) == "cpu" else _GROUPS_PER_ACCELERATOR
     moment_bytes = 2 * bytes_per_device(model.abstract_trained)

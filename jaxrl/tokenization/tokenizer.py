@@ -50,14 +50,19 @@ class Tokenizer:
         """Those of them that control the model."""
         self.without_embedding: list[str] = []
 
+        config = read_json(folder / "config.json")
+        text_config = config.get("text_config") or {}
+        if text_config and not settings.get("chat_template"):  # Only its processor may have one.
+            processor = read_json(folder / "chat_template.json")
+            settings["chat_template"] = processor.get("chat_template")
         source, tool_source = _template_sources(folder, settings)
         self.template_source = (source or "") + (tool_source or "")
         self._template = ChatTemplate(source, special, today) if source else None
         self._tool_template = ChatTemplate(tool_source, special, today) if tool_source else None
 
         stops = {self._codec.eos}
-        for name in ("config.json", "generation_config.json"):
-            listed = read_json(folder / name).get("eos_token_id")
+        for described in (config, text_config, read_json(folder / "generation_config.json")):
+            listed = described.get("eos_token_id")
             stops.update(listed if isinstance(listed, list) else [listed])
         self.stop_ids = tuple(sorted(i for i in stops if i is not None))
         self.eos_id = next((i for i in (self._codec.eos, *self.stop_ids) if i is not None), None)

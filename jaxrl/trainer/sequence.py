@@ -90,6 +90,7 @@ def _checked(model: Model, sequence: TrainSequence, where: str) -> CheckedSequen
     if len(prompt) + len(tokens) > context:
         raise InputError(
             f"{where} has {len(prompt) + len(tokens)} tokens, over the context of {context}."
+            f"{model.spec.context_advice}"
         )
     if not isinstance(sequence.fields, Mapping):
         raise InputError(f"{where}.fields must be a dict, not {sequence.fields!r:.60}.")

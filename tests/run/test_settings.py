@@ -26,6 +26,7 @@ from jaxrl.trainer.loss import Outputs
 from jaxrl.trainer.sequence import TrainSequence
 from tests import fakes, helpers, hub_stand_in
 from tests.helpers import agent, reward
+from tests.models import tiny
 
 pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
@@ -120,6 +121,10 @@ def logprobs(changes, _):
         return trainer.forward([sequence], noise(trainer.model.abstract_params))[0].tolist()
 
 
+def phi3_logprobs(changes, folder):
+    return logprobs(changes | tiny.save_config("phi3", folder), folder)
+
+
 def recomputes_layers(changes, _):
     with built(changes) as parts:
         trainer = parts.engine.trainer
@@ -205,6 +210,7 @@ CASES = {
     "model.lora_alpha": Case(logprobs, 1, LORA),
     "model.lora_targets": Case(trained_shapes, ["q_proj"], LORA),
     "model.lora_path": Case(starting_params, "files/adapter", LORA),
+    "model.long_rope": Case(phi3_logprobs, True),
     "model.template_arguments": Case(prompts, {"mark": 9}, CHAT),
     "data.train": Case(prompts, "example:reverse/train.jsonl"),
     "data.eval": Case(fake_run, None, RUN),
@@ -318,7 +324,7 @@ def files(tmp_path_factory):
     adapted = helpers.model(helpers.config(**LORA))
     adapter = {lora.NAME_PREFIX + name: x for name, x in noise(adapted.abstract_trained).items()}
     save_file(adapter, folder / "adapter" / lora.WEIGHTS_FILE)
-    description = lora.peft_config(adapted.network.lora, base=None)
+    description = lora.peft_config(adapted.network, base=None)
     (folder / "adapter" / lora.CONFIG_FILE).write_text(json.dumps(description))
     return folder.parent
 

@@ -7,7 +7,7 @@ and before version 2 takes half a download for the whole when the hub fails.
 import contextlib
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,20 +26,24 @@ _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _THREADS = 8
 
+Wanted = Callable[[str], bool]
+"""Says from a tensor's name whether it is needed."""
+
 
 def download(
-    name: str, revision: str, description: Sequence[str], *, with_weights: bool, retries: bool
+    name: str, revision: str, description: Sequence[str], *, tensors: Wanted | None, retries: bool
 ) -> Path:
     """The cache's folder with those of the `description` files that the model has.
 
-    The folder's name is the commit. If the hub fails, a whole copy in the cache is used.
+    It also has the files that hold the wanted `tensors`. The folder's name is the commit. If the
+    hub fails, a whole copy in the cache is used.
     """
     pauses = _pauses() if retries else iter(())
     is_first_attempt = True
     while True:
         try:
             with _without_progress_bars():
-                return _attempt(name, revision, description, with_weights)
+                return _attempt(name, revision, description, tensors)
         except errors.HFValidationError as error:
             raise InputError(f"model.path: {name} is not a folder or a hub name.") from error
         except Exception as error:  # the type depends on the client's HTTP library
@@ -49,7 +53,7 @@ def download(
             # The cache may be behind a branch, so one dropped connection is no reason to use it.
             if pause is None or not is_first_attempt:
                 folder = _cached_folder(name, revision)
-                if folder and _is_whole(folder, with_weights):
+                if folder and _is_whole(folder, tensors):
                     return folder
             if pause is None:
                 raise _failure(name, revision, error, is_passing) from error
@@ -77,7 +81,7 @@ def _pauses() -> Iterator[float]:
         pause *= 2
 
 
-def _attempt(name: str, revision: str, description: Sequence[str], with_weights: bool) -> Path:
+def _attempt(name: str, revision: str, description: Sequence[str], tensors: Wanted | None) -> Path:
     # Unlike a download, this fails at once if the hub is down, and never answers from the cache.
     url = huggingface_hub.hf_hub_url(name, _CONFIG, revision=revision)
     huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
@@ -86,11 +90,11 @@ def _attempt(name: str, revision: str, description: Sequence[str], with_weights:
     # The tokenizer comes last, so that a folder that has it has its chat template too.
     for file in sorted(description, key=lambda file: file in _TOKENIZERS):
         fetch(file)
-    if with_weights:
+    if tensors:
         fetch(_WEIGHT_INDEX)
         fetch(_WEIGHTS)
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(fetch, _weight_files(folder)))
+            list(pool.map(fetch, _weight_files(folder, tensors)))
     return folder
 
 
@@ -105,11 +109,11 @@ def _fetch_if_present(name: str, commit: str, file: str) -> None:
             raise
 
 
-def _weight_files(folder: Path) -> list[str]:
+def _weight_files(folder: Path, is_wanted: Wanted) -> list[str]:
     weight_map = read_json(folder / _WEIGHT_INDEX).get("weight_map")
     if (folder / _WEIGHTS).is_file() or not weight_map:
         return [_WEIGHTS]
-    return sorted(set(weight_map.values()))
+    return sorted({file for tensor, file in weight_map.items() if is_wanted(tensor)})
 
 
 def _cached_folder(name: str, revision: str) -> Path | None:
@@ -117,9 +121,9 @@ def _cached_folder(name: str, revision: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _is_whole(folder: Path, with_weights: bool) -> bool:
+def _is_whole(folder: Path, tensors: Wanted | None) -> bool:
     has_tokenizer = any((folder / file).is_file() for file in _TOKENIZERS)
-    weights = _weight_files(folder) if with_weights else []
+    weights = _weight_files(folder, tensors) if tensors else []
     return has_tokenizer and all((folder / file).is_file() for file in weights)
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,10 @@ from safetensors.numpy import save
 from jaxrl.checkpoint.folders import remove_folder
 from jaxrl.errors import InputError, RunError
 from jaxrl.models import lora
-from jaxrl.models.hf.hub import copy_description
+from jaxrl.models.hf.hub import PROCESSOR_FILES, copy_description
+from jaxrl.models.hf.layout import Layout, find_layout
+from jaxrl.models.hf.safetensors_file import INDEX_FILE
+from jaxrl.models.hf.wrappers import as_text_config
 from jaxrl.models.network import Network, Params
 from jaxrl.storage.failures import explaining
 from jaxrl.storage.paths import Location, is_in_bucket, locate, names_in, read_json
@@ -35,11 +38,18 @@ _SCRATCH_PREFIX = ".export-"
 
 ReadParams = Callable[[Sequence[str]], Params]
 """Gives the parameters of some names, which are all the base's or all the adapter's."""
-_Files = Iterator[tuple[str, bytes]]
+_Write = Callable[[str, Callable[[], bytes]], None]
+"""Writes a file of some name. Only the leader calls the function that makes its content."""
 
 
 def export_model(
-    model: Model, read: ReadParams, output: Location, *, dtype: str, as_adapter: bool
+    model: Model,
+    read: ReadParams,
+    output: Location,
+    *,
+    dtype: str,
+    as_adapter: bool,
+    warn: Callable[[str], None] = warnings.warn,
 ) -> None:
     """Write the folder whole or not at all. All hosts call this, and the leader writes."""
     if dtype not in DTYPES:
@@ -52,10 +62,23 @@ def export_model(
 
     with _reporting_errors(output), contextlib.ExitStack() as stack:
         folder = locate(on_leader(lambda: str(stack.enter_context(_staged(output)))))
-        on_leader(lambda: copy_description(model.files.folder, folder, but="config.json"))
-        make_files = _adapter_files if as_adapter else _model_files
-        for name, content in make_files(model, read, dtype):
-            on_leader(functools.partial((folder / name).write_bytes, content))
+
+        def write(name: str, make_content: Callable[[], bytes]) -> None:
+            on_leader(lambda: (folder / name).write_bytes(make_content()))
+
+        if as_adapter:
+            on_leader(lambda: _copy_description(model, folder, as_text_model=False))
+            _write_adapter(model, read, dtype, write)
+        else:
+            layout = on_leader(lambda: find_layout(model))
+            is_unwrapped = bool(model.spec.wrapper_type) and not layout.is_wrapped
+            if is_unwrapped and model.hosts.is_leader:
+                warn(
+                    f"the export is a {model.spec.model_type} model, for text alone: there are no "
+                    f"starting weights in use from {model.files.folder} to give it the rest"
+                )
+            on_leader(lambda: _copy_description(model, folder, as_text_model=is_unwrapped))
+            _write_model(model, read, dtype, layout, write)
         on_leader(stack.close)
 
 
@@ -119,48 +142,97 @@ def _foreign_names(output: Location) -> list[str]:
     return [name for name in names if not name.startswith(_SCRATCH_PREFIX)]
 
 
-def _adapter_files(model: Model, read: ReadParams, dtype: str) -> _Files:
+def _write_adapter(model: Model, read: ReadParams, dtype: str, write: _Write) -> None:
     network = model.network
-    assert network.lora is not None
-    params = {lora.NAME_PREFIX + name: param for name, param in read(network.adapter).items()}
-    yield lora.WEIGHTS_FILE, _safetensors(params, dtype)
-    description = lora.peft_config(network.lora, model.settings.path)
+    arrays = {
+        lora.peft_name(name, model.spec): _on_host(param, dtype)
+        for name, param in read(network.adapter).items()
+    }
+    write(lora.WEIGHTS_FILE, lambda: _safetensors(arrays))
+    description = lora.peft_config(network, model.settings.path)
     commit = model.files.hub_commit
     if commit and commit.name == model.settings.path:
         description["revision"] = commit.commit  # PEFT loads the base at this revision.
-    yield lora.CONFIG_FILE, _json(description)
+    write(lora.CONFIG_FILE, lambda: _json(description))
 
 
-def _model_files(model: Model, read: ReadParams, dtype: str) -> _Files:
+def _write_model(model: Model, read: ReadParams, dtype: str, layout: Layout, write: _Write) -> None:
     network = model.network
-    number_bytes = jnp.dtype(dtype).itemsize
+    dtypes = {name: network.param_specs[name].dtype(dtype) for name in network.base}
+    sizes = {name: network.count([name]) * jnp.dtype(dtypes[name]).itemsize for name in dtypes}
+    untouched_sizes = {name: tensor.byte_count for name, tensor in layout.untouched.items()}
+
+    def write_params(file: str, names: list[str]) -> list[str]:
+        params = merged_params(network, read, names)
+        arrays = {}
+        for name in names:
+            arrays |= layout.tensors(name, _on_host(params.pop(name), dtypes[name]))
+        write(file, lambda: _safetensors(arrays))
+        return list(arrays)
+
+    def write_untouched(file: str, names: list[str]) -> list[str]:
+        write(file, lambda: _safetensors({name: layout.untouched[name].whole() for name in names}))
+        return names
+
+    shards = [(write_params, names) for names in _shards(sizes)]
+    shards += [(write_untouched, names) for names in _shards(untouched_sizes)]
+    weight_map: dict[str, str] = {}
+    for number, (write_shard, names) in enumerate(shards, start=1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        weight_map |= dict.fromkeys(write_shard(file, names), file)
+    metadata = {"total_size": sum(sizes.values()) + sum(untouched_sizes.values())}
+    write(INDEX_FILE, lambda: _json({"metadata": metadata, "weight_map": weight_map}))
+    write("config.json", lambda: _json(_config(model, dtype, layout)))
+
+
+def _shards(sizes: Mapping[str, int]) -> list[list[str]]:
+    """The names for each file. A tensor that is larger than a file gets one to itself."""
     shards: list[list[str]] = []
-    room = 0
-    for name in network.base:
-        size = network.count([name]) * number_bytes
+    room = -1
+    for name, size in sizes.items():
         if size > room:
             shards.append([])
             room = SHARD_BYTES
         shards[-1].append(name)
         room -= size
-
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards, start=1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        yield file, _safetensors(merged_params(network, read, names), dtype)
-        weight_map |= dict.fromkeys(names, file)
-    metadata = {"total_size": network.count(network.base) * number_bytes}
-    yield "model.safetensors.index.json", _json({"metadata": metadata, "weight_map": weight_map})
-    dtypes = {"dtype": dtype, "torch_dtype": dtype}  # for transformers 5, and for 4
-    yield "config.json", _json(read_json(model.files.folder / "config.json") | dtypes)
+    return shards
 
 
-def _safetensors(params: Params, dtype: str) -> bytes:
-    arrays = {
-        name: np.ascontiguousarray(_whole(param), jnp.dtype(dtype))
-        for name, param in params.items()
-    }
+def _copy_description(model: Model, folder: Location, *, as_text_model: bool) -> None:
+    source = model.files.folder
+    skipped = ["config.json", *(PROCESSOR_FILES if as_text_model else ())]
+    copy_description(source, folder, but=skipped)
+    if as_text_model and not (folder / "chat_template.jinja").is_file():
+        # Mistral Small 3.1 has its template only among the processor's files.
+        template = read_json(source / "chat_template.json").get("chat_template")
+        if template:
+            (folder / "chat_template.jinja").write_bytes(template.encode())
+
+
+def _config(model: Model, dtype: str, layout: Layout) -> dict[str, Any]:
+    """The source's config, changed only where it would not describe the exported model."""
+    spec = model.spec
+    config = read_json(model.files.folder / "config.json")
+    config.pop("auto_map", None)  # The code that it names is not exported.
+    if spec.wrapper_type and not layout.is_wrapped:
+        config = as_text_config(config, spec)
+    text = config["text_config"] if layout.is_wrapped else config
+    for level in (config, text):
+        level |= {"dtype": dtype, "torch_dtype": dtype}  # for transformers 5, and for 4
+        if spec.wrapper_type:
+            level["tie_word_embeddings"] = spec.tie_word_embeddings
+    if spec.rope_scaling.is_long:  # Otherwise transformers would run short sequences differently.
+        for rope in filter(None, map(text.get, ("rope_scaling", "rope_parameters"))):
+            rope["short_factor"] = list(spec.rope_scaling.long_factor)
+    return config
+
+
+def _safetensors(arrays: dict[str, np.ndarray]) -> bytes:
     return save(arrays, metadata={"format": "pt"})
+
+
+def _on_host(param: jax.Array, dtype: str) -> np.ndarray:
+    return np.ascontiguousarray(_whole(param), jnp.dtype(dtype))
 
 
 def _whole(param: jax.Array) -> Any:

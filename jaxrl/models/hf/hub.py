@@ -2,13 +2,19 @@
 
 import re
 import tempfile
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
 from jaxrl.errors import InputError
 from jaxrl.models.hf.config import read_spec
+from jaxrl.models.hf.names import HEAD, own_name
+from jaxrl.models.hf.safetensors_file import tensor_files
+from jaxrl.models.hf.settings import quantised_error
+from jaxrl.models.hf.wrappers import is_tying_unclear
 from jaxrl.models.spec import ModelSpec
-from jaxrl.storage.paths import Location, is_in_bucket, locate, read_json
+from jaxrl.storage.paths import Location, is_in_bucket, locate, matching_files, read_json
 from jaxrl.tokenization.tokenizer import TOOL_TEMPLATE, Tokenizer
 
 DEFAULT_REVISION = "main"
@@ -24,30 +30,48 @@ _DESCRIPTION_FILES = [
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
+    "tekken.json",
     "vocab.json",
 ]
+PROCESSOR_FILES = [
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+]
+"""What a multimodal model has besides, to prepare images and sound."""
+_MODELOPT_FILE = "hf_quant_config.json"
 
 
 def find_folder(
-    path: str | None, *, with_weights: bool, revision: str | None = None, retries: bool = True
+    path: str | None,
+    *,
+    with_weights: bool,
+    revision: str | None = None,
+    retries: bool = True,
+    is_wanted: Callable[[str], bool] = lambda _: True,
 ) -> Location:
     """The folder of a model's files.
 
     For a hub name they are downloaded first, and the folder's name is the commit of `revision`.
+    Of the weights' files, only those are downloaded that hold a tensor whose name `is_wanted`.
     """
     if not path:
         raise InputError("model.path is not set; give a Hugging Face folder or hub name.")
     folder = locate(path)
+    if path.lower().endswith(".gguf") or (is_on_hub(path) and path.lower().endswith("-gguf")):
+        raise quantised_error(path, "GGUF")
     if is_on_hub(path):
         from jaxrl.models.hf.download import download
 
         revision = revision or DEFAULT_REVISION
-        folder = download(
-            path, revision, _DESCRIPTION_FILES, with_weights=with_weights, retries=retries
-        )
+        files = [*_DESCRIPTION_FILES, *PROCESSOR_FILES, _MODELOPT_FILE]
+        tensors = is_wanted if with_weights else None
+        folder = download(path, revision, files, tensors=tensors, retries=retries)
     if isinstance(folder, Path) and not folder.is_dir():
         raise InputError(f"model.path: {path} is not a folder.")
     if not read_json(folder / "config.json"):
+        refuse_gguf(folder)
         raise InputError(f"model.path: {path} has no config.json.")
     return folder
 
@@ -57,8 +81,20 @@ def is_on_hub(path: str | None) -> bool:
     return bool(path and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) and not Path(path).exists())
 
 
-def read_config(folder: Location) -> ModelSpec:
-    return read_spec(read_json(folder / "config.json"), str(folder / "config.json"))
+def refuse_gguf(folder: Location) -> None:
+    """Name the cause, if a folder lacks a file because it holds a model for llama.cpp."""
+    if matching_files(folder / "*.gguf"):
+        raise quantised_error(folder, "GGUF")
+
+
+def read_config(folder: Location, *, long_rope: bool = False) -> ModelSpec:
+    if (folder / _MODELOPT_FILE).is_file():
+        raise quantised_error(folder, _MODELOPT_FILE)
+    config = read_json(folder / "config.json")
+    spec = read_spec(config, str(folder / "config.json"), long_rope=long_rope)
+    if spec.wrapper_type and is_tying_unclear(config, spec) and (names := tensor_files(folder)):
+        return replace(spec, tie_word_embeddings=HEAD not in map(own_name, names))
+    return spec
 
 
 def read_tokenizer(folder: Location, today: date, spec: ModelSpec) -> Tokenizer:
@@ -67,10 +103,10 @@ def read_tokenizer(folder: Location, today: date, spec: ModelSpec) -> Tokenizer:
     return tokenizer
 
 
-def copy_description(source: Location, target: Location, but: str = "") -> None:
-    """Copy the config, the tokenizer and the chat templates, except the file named `but`."""
-    for name in _DESCRIPTION_FILES:
-        if name != but and (source / name).is_file():
+def copy_description(source: Location, target: Location, but: Collection[str] = ()) -> None:
+    """Copy the config and the files of the tokenizer and the processor, except those in `but`."""
+    for name in [*_DESCRIPTION_FILES, *PROCESSOR_FILES]:
+        if name not in but and (source / name).is_file():
             file = target / name
             if not is_in_bucket(file):
                 file.parent.mkdir(exist_ok=True)

@@ -1,8 +1,11 @@
 """Match a folder's tensors with the model, and load them so that each byte is read by one host."""
 
+import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,130 +13,183 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrl.errors import InputError
-from jaxrl.models.hf.safetensors_file import FLOATS, Tensor, list_tensors
+from jaxrl.models.hf.hub import refuse_gguf
+from jaxrl.models.hf.names import (
+    EMBEDDING,
+    HEAD,
+    Shape,
+    expert_matrices,
+    own_name,
+    untouched_prefixes,
+)
+from jaxrl.models.hf.safetensors_file import (
+    INDEX_FILE,
+    READERS,
+    SINGLE_FILE,
+    Tensor,
+    list_all_tensors,
+    weight_files,
+)
 from jaxrl.models.network import Network, Params
-from jaxrl.storage.paths import Location, read_json
+from jaxrl.storage.paths import Location
 
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
-_READERS = 8
 
-Shapes = Mapping[str, tuple[int, ...]]
+@dataclass(frozen=True, kw_only=True)
+class _StoredParam:
+    """A parameter in files: one tensor, or the matrices of its experts one after another."""
+
+    shape: Shape
+    parts: tuple[Tensor, ...]
+
+    @property
+    def as_matrix(self) -> tuple[int, int]:
+        """Its rows and their length. The rows of all experts count, and a vector's have 1."""
+        width = self.shape[-1] if len(self.shape) > 1 else 1
+        return math.prod(self.shape) // width, width
+
+    def reads(self, start: int, stop: int) -> Iterator[Callable[[], np.ndarray]]:
+        """The reads that together give a stretch of the flattened parameter."""
+        size = self.parts[0].size
+        for index in range(start // size, -(-stop // size)):
+            before = index * size
+            span = (max(start - before, 0), min(stop - before, size))
+            yield functools.partial(self.parts[index].read, *span)
+
+    def digest(self) -> bytes:
+        """A hash of the first, middle and last row. Checkpoints store it, so it must not change."""
+        count, width = self.as_matrix
+        starts = (row * width for row in (0, count // 2, count - 1))
+        rows = [read() for start in starts for read in self.reads(start, start + width)]
+        return hashlib.sha256(np.concatenate(rows, dtype=np.float32).tobytes()).digest()
 
 
 class TensorFiles:
     """A model's tensors in safetensors files. Only the headers are read to check them."""
 
     def __init__(
-        self, folder: Location, tensors: Iterable[tuple[str, Tensor]], shapes: Shapes
+        self, folder: Location, tensors: Iterable[tuple[str, Tensor]], shapes: Mapping[str, Shape]
     ) -> None:
-        """`tensors` pairs each with the model's name for it; `shapes` is what the model needs."""
-        self._shapes = shapes
-        self._tensors: dict[str, Tensor] = {}
-        for name, tensor in tensors:
-            self._add(name, tensor)
-        if _HEAD in self._tensors.keys() - shapes.keys() and _EMBEDDING in self._tensors:
-            tied = self._tensors[_HEAD].shape == shapes[_EMBEDDING]
-            if not tied or self._digest(_HEAD) != self._digest(_EMBEDDING):
-                raise InputError(f"{folder}: the embeddings are tied, but {_HEAD} differs.")
-            del self._tensors[_HEAD]
+        """`tensors` pairs each with its own name; `shapes` is what the model needs."""
+        found = _by_name(tensors)
+        parts = {name: _parts_to_expect(name, shape, found) for name, shape in shapes.items()}
+        expected = {part: shape for of_one in parts.values() for part, shape in of_one.items()}
+        for name, tensor in found.items():
+            if tensor.shape != expected.get(name, tensor.shape):
+                raise InputError(
+                    f"{tensor.file}: {tensor.name} has the shape {tensor.shape}, "
+                    f"but the config implies {expected[name]}."
+                )
+        is_head_spare = HEAD in found and HEAD not in expected and EMBEDDING in found
+        if is_head_spare and not _look_alike(found.pop(HEAD), found[EMBEDDING]):
+            raise InputError(f"{folder}: the embeddings are tied, but {HEAD} differs.")
+        surplus = [found[name].name for name in found.keys() - expected.keys()]
         for problem, names in (
-            ("lacks tensors that the architecture needs", shapes.keys() - self._tensors.keys()),
-            ("has tensors that the architecture lacks", self._tensors.keys() - shapes.keys()),
+            ("lacks tensors that the architecture needs", expected.keys() - found.keys()),
+            ("has tensors that the architecture lacks", surplus),
         ):
             if names:
                 raise InputError(
                     f"{folder} {problem} ({len(names)}): {', '.join(sorted(names)[:4])}."
                 )
+        self._params = {
+            name: _StoredParam(shape=shape, parts=tuple(found[part] for part in parts[name]))
+            for name, shape in shapes.items()
+        }
 
-    def _add(self, name: str, tensor: Tensor) -> None:
-        if name in self._tensors:
-            raise InputError(f"{name} is in both {self._tensors[name].file} and {tensor.file}.")
-        if tensor.dtype not in FLOATS:
-            raise InputError(f"{tensor.file}: {name} has the unsupported type {tensor.dtype}.")
-        if tensor.shape != self._shapes.get(name, tensor.shape):
-            raise InputError(
-                f"{tensor.file}: {name} has the shape {tensor.shape}, "
-                f"but the config implies {self._shapes[name]}."
-            )
-        self._tensors[name] = tensor
+    def __contains__(self, name: str) -> bool:
+        return name in self._params
 
     def load(self, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Params:
         """The params, with the dtypes and shardings asked for, whatever the files' dtype."""
-        with ThreadPoolExecutor(_READERS) as pool:
-            return {name: _load(self._tensors[name], like, pool) for name, like in abstract.items()}
+        with ThreadPoolExecutor(READERS) as pool:
+            return {name: _load(self._params[name], like, pool) for name, like in abstract.items()}
 
     def fingerprint(self) -> str:
-        """A hash of the first, middle and last row of every tensor.
+        """A hash of three rows of every parameter.
 
-        It is quick at any size. Any fine-tuning changes it; another split into files does not.
+        It is quick at any size. Any fine-tuning changes it; other names or files do not.
         """
-        with ThreadPoolExecutor(_READERS) as pool:
-            digests = pool.map(self._digest, sorted(self._tensors))
+        params = [self._params[name] for name in sorted(self._params)]
+        with ThreadPoolExecutor(READERS) as pool:
+            digests = pool.map(_StoredParam.digest, params)
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
-    def _digest(self, name: str) -> bytes:
-        tensor = self._tensors[name]
-        count = tensor.shape[0]
-        rows = np.concatenate([tensor.rows(row, row + 1) for row in (0, count // 2, count - 1)])
-        return hashlib.sha256(rows.astype(np.float32).tobytes()).digest()
+
+def _by_name(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if name in found:
+            raise InputError(f"{name} is in both {found[name].file} and {tensor.file}.")
+        tensor.numpy_type(only_floats=True)
+        found[name] = tensor
+    return found
 
 
-def _load(tensor: Tensor, like: jax.ShapeDtypeStruct, pool: ThreadPoolExecutor) -> jax.Array:
-    """Load one tensor.
+def _parts_to_expect(name: str, shape: Shape, found: Mapping[str, Tensor]) -> dict[str, Shape]:
+    matrices = {} if name in found else expert_matrices(name, shape)
+    return matrices if any(matrix in found for matrix in matrices) else {name: shape}
+
+
+def _look_alike(first: Tensor, second: Tensor) -> bool:
+    one, other = (_StoredParam(shape=x.shape, parts=(x,)) for x in (first, second))
+    return one.shape == other.shape and one.digest() == other.digest()
+
+
+def _load(stored: _StoredParam, like: jax.ShapeDtypeStruct, pool: ThreadPoolExecutor) -> jax.Array:
+    """Load one parameter.
 
     A file is cheap to read only by rows. So each device first gets whole rows, and the devices
-    then exchange them to reach the target sharding.
+    then exchange them to reach the target sharding. That holds with more devices than experts too.
     """
     target: NamedSharding = like.sharding
     mesh = target.mesh
-    row_count = tensor.shape[0]
+    shape = stored.shape
     read_sharding = target
-    if mesh.size > 1 and len(tensor.shape) > 1 and row_count % mesh.size == 0:
+    if mesh.size > 1 and len(shape) > 1 and stored.as_matrix[0] % mesh.size == 0:
+        shape = stored.as_matrix
         read_sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    row_size = math.prod(shape[1:])
 
-    def row_span(index: Any) -> tuple[int, int]:
-        start, stop, _ = index[0].indices(row_count)
-        return start, stop
+    def span_of(index: Any) -> tuple[int, int]:
+        start, stop, _ = index[0].indices(shape[0])
+        return start * row_size, stop * row_size
 
-    indices = read_sharding.addressable_devices_indices_map(tensor.shape).values()
-    spans = {row_span(index) for index in indices if index}
-    reads = {span: pool.submit(tensor.rows, *span) for span in spans}
+    indices = read_sharding.addressable_devices_indices_map(shape).values()
+    spans = {span_of(index) for index in indices if index}
+    reads = {span: [pool.submit(read) for read in stored.reads(*span)] for span in spans}
 
     def shard(index: Any) -> np.ndarray:
-        rows = reads[row_span(index)].result()
-        return np.asarray(rows[:, *index[1:]], like.dtype)
+        pieces = [read.result() for read in reads[span_of(index)]]
+        flat = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+        return np.asarray(flat.reshape(-1, *shape[1:])[:, *index[1:]], like.dtype)
 
-    loaded = jax.make_array_from_callback(tensor.shape, read_sharding, shard)
-    return loaded if read_sharding is target else jax.jit(_same, out_shardings=target)(loaded)
+    loaded = jax.make_array_from_callback(shape, read_sharding, shard)
+    if read_sharding is target:
+        return loaded
+    return jax.jit(_reshaped, static_argnums=1, out_shardings=target)(loaded, stored.shape)
 
 
-def _same(array: jax.Array) -> jax.Array:
-    return array
+def _reshaped(array: jax.Array, shape: Shape) -> jax.Array:
+    return array.reshape(shape)
 
 
 def base_tensors(folder: Location, model: Network) -> TensorFiles:
-    """The tensors of a model without its adapter."""
+    """The tensors of a model without its adapter, and without those that it leaves alone."""
     if (folder / "adapter_config.json").is_file():
         raise InputError(f"{folder} also holds an adapter; move it out, and set model.lora_path.")
-    tensors = (tensor for path in _weight_files(folder) for tensor in list_tensors(path))
-    # Old files store the rotary frequencies, which are derived.
-    named = (
-        (tensor.name, tensor)
-        for tensor in tensors
-        if not tensor.name.endswith(".rotary_emb.inv_freq")
-    )
+    files = weight_files(folder)
+    if not files:
+        refuse_gguf(folder)
+        raise InputError(
+            f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. "
+            "To start from random weights, set model.random_weights."
+        )
+    untouched = untouched_prefixes(model.spec)
+    named = []
+    for tensor in list_all_tensors(files):
+        name = own_name(tensor.name)
+        if name.startswith(untouched):
+            tensor.numpy_type()  # An export must be able to copy it.
+        elif not name.endswith(".rotary_emb.inv_freq"):  # Old files store these derived numbers.
+            named.append((name, tensor))
     return TensorFiles(folder, named, {name: model.param_specs[name].shape for name in model.base})
-
-
-def _weight_files(folder: Location) -> list[Location]:
-    single = folder / "model.safetensors"
-    if single.is_file():
-        return [single]
-    weight_map = read_json(folder / "model.safetensors.index.json").get("weight_map")
-    if weight_map:
-        return [folder / name for name in sorted(set(weight_map.values()))]
-    raise InputError(
-        f"{folder} has neither model.safetensors nor model.safetensors.index.json. "
-        "To start from random weights, set model.random_weights."
-    )
