@@ -76,6 +76,8 @@ def plan_phases(workload: Workload, engine: Engine) -> dict[str, Phase]:
 def _sampling(engine: Engine, sampler: Sampler, expected_width: int) -> Phase:
     runner = sampler.runner
     arrays = {"sampler_weights": runner.copied_params, "kv_cache": runner.abstract_state.cache}
+    if sampler.sizes.states:
+        arrays["recurrent_states"] = runner.abstract_state.states
     programs = sampler.programs()
     chosen = {
         "extend": programs[f"extend_{sampler.sizes.extend_widths[-1]}"],

@@ -17,6 +17,7 @@ from jaxrl.sampler.prefix_runs import SHARED_LEVELS, Run, cut_runs, split_by_sha
 from jaxrl.sampler.sampling import RowParams
 from jaxrl.sampler.scheduler import Extension, Row, Schedule
 from jaxrl.sampler.sizes import SamplerSizes
+from jaxrl.sampler.state_layout import state_blocks, state_rows
 
 Array = Any
 """A NumPy array on the host, and a JAX array in a program."""
@@ -43,7 +44,7 @@ class PageAccess(NamedTuple):
     """Where a batch writes and reads through one page table."""
 
     write_pages: Int[Array, "batch 2"]
-    """The page of each token's position, and the page after it."""
+    """The page of each token's position, and the page after it. One beyond the pool is dropped."""
     reads: tuple[RunLayout, ...]
 
 
@@ -54,6 +55,8 @@ class ExtendBatch(NamedTuple):
     positions: Int[Array, " batch"]
     """-1 for padding."""
     access: list[PageAccess]
+    states: Any
+    """The `StateBlocks`, or None for a model without linear layers."""
 
 
 class CopyBatch(NamedTuple):
@@ -75,6 +78,8 @@ class DecodeBatch(NamedTuple):
     """The most tokens to sample; 0 for padding."""
     params: RowParams
     access: list[PageAccess]
+    states: Any
+    """The `StateRows`, or None for a model without linear layers."""
 
 
 class Dispatch(NamedTuple):
@@ -129,7 +134,7 @@ def decode_batch(rows: Sequence[list[Row]], sizes: SamplerSizes, at_least: int =
             pairs = zip(by_table[alike], rows, strict=True)
             by_table.append([_through_table(*pair, table, sizes.page_tokens) for pair in pairs])
     by_replica = zip(rows, *by_table, strict=True)
-    return _join([_decode_replica(own_rows, access, width) for own_rows, *access in by_replica])
+    return _join([_decode_replica(own, access, width, sizes) for own, *access in by_replica])
 
 
 class _Capacity(NamedTuple):
@@ -273,7 +278,9 @@ def _write_pages(rows: list[Row], table: int, width: int, page_tokens: int) -> n
     return _padded(pairs, width, (0, 0))
 
 
-def _decode_replica(rows: list[Row], access: list[PageAccess], width: int) -> DecodeBatch:
+def _decode_replica(
+    rows: list[Row], access: list[PageAccess], width: int, sizes: SamplerSizes
+) -> DecodeBatch:
     requests = [row.sequence.request for row in rows]
     params = [request.params for request in requests]
     return DecodeBatch(
@@ -290,6 +297,7 @@ def _decode_replica(rows: list[Row], access: list[PageAccess], width: int) -> De
             top_k=_padded([p.top_k for p in params], width, 0),
         ),
         access=access,
+        states=sizes.states and state_rows(rows, width, sizes.states),
     )
 
 
@@ -298,35 +306,49 @@ def _max_runs(width: int, sizes: SamplerSizes) -> int:
     return -(-width // sizes.extend_seats) + max(1, width // 16)
 
 
+def _room(width: int, sizes: SamplerSizes) -> np.ndarray:
+    """The tokens, runs, listed pages and blocks of linear layers that a chunk has."""
+    blocks = sizes.states.max_blocks(width) if sizes.states else 0
+    return np.array([width, _max_runs(width, sizes), sizes.pages, blocks])
+
+
 def _needs(extension: Extension, sizes: SamplerSizes) -> np.ndarray:
-    """The tokens, runs and listed pages that an extension takes in a chunk."""
-    runs = -(-len(extension.tokens) // sizes.extend_seats)
-    return np.array([len(extension.tokens), runs, max(len(t.pages) for t in extension.tables)])
+    """What an extension takes of a chunk's `_room`."""
+    count = len(extension.tokens)
+    runs = -(-count // sizes.extend_seats)
+    blocks = -(-count // sizes.states.block_tokens) if sizes.states else 0
+    return np.array([count, runs, max(len(t.pages) for t in extension.tables), blocks])
 
 
 def _fits(chunk: list[Extension], width: int, sizes: SamplerSizes) -> bool:
     needs = sum(_needs(extension, sizes) for extension in chunk)
-    return bool(np.all(needs <= np.array([width, _max_runs(width, sizes), sizes.pages])))
+    return bool(np.all(needs <= _room(width, sizes)))
 
 
 def _chunks(extensions: list[Extension], sizes: SamplerSizes) -> Iterator[list[Extension]]:
     """Fill chunks of the largest bucket in order, and cut an extension where a chunk is full."""
-    width = sizes.extend_widths[-1]
-    capacity = np.array([width, _max_runs(width, sizes), sizes.pages])
+    capacity = _room(sizes.extend_widths[-1], sizes)
     chunk: list[Extension] = []
     room = capacity.copy()
     for rest in extensions:
         while len(rest.tokens):
-            count = int(min(room[0], room[1] * sizes.extend_seats, len(rest.tokens)))
+            tokens, runs, pages, blocks = room.tolist()
+            count = min(tokens, runs * sizes.extend_seats, len(rest.tokens))
+            if sizes.states:
+                count = min(count, blocks * sizes.states.block_tokens)
             piece = rest._replace(tokens=rest.tokens[:count])
-            if not count or _needs(piece, sizes)[2] > room[2]:
+            if not count or _needs(piece, sizes)[2] > pages:
                 yield chunk
                 chunk = []
                 room = capacity.copy()
                 continue
             chunk.append(piece)
             room -= _needs(piece, sizes)
-            rest = rest._replace(tokens=rest.tokens[count:], start=rest.start + count)
+            rest = rest._replace(
+                tokens=rest.tokens[count:],
+                start=rest.start + count,
+                state=rest.state and rest.state._replace(source=rest.state.target),
+            )
     if chunk:
         yield chunk
 
@@ -338,6 +360,7 @@ def _extend_replica(chunk: list[Extension], width: int, sizes: SamplerSizes) -> 
         tokens=_padded(tokens, width, 0),
         positions=_padded(positions, width, -1),
         access=[_extend_access(chunk, table, width, sizes) for table in range(len(sizes.windows))],
+        states=sizes.states and state_blocks(chunk, width, sizes.states),
     )
 
 
@@ -359,6 +382,7 @@ def _extend_access(
         index = np.arange(len(extension.tokens))
         positions = extension.start + index
         write_pages[token + index] = layout.pages[base + positions // sizes.page_tokens, None]
+        write_pages[token + index[positions < extension.cached_tokens]] = sizes.pages
         layout.tokens[run + index // seats, index % seats] = token + index
         layout.parts[token + index, 0] = run * seats + index
 

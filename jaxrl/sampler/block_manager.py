@@ -123,6 +123,14 @@ class BlockManager:
         self._publish(allocation, tokens)
         return allocation
 
+    def forgo_copies(self, allocation: Allocation) -> None:
+        """Have the tokens of a new allocation's last page computed, and not copied."""
+        for source, _ in allocation.copies:
+            self._release(source)
+        allocation.cached_tokens -= allocation.copied_tokens
+        allocation.copies = []
+        allocation.copied_tokens = 0
+
     def settle(self, allocation: Allocation, position: int) -> None:
         """Let go of the pages that were copied from, and of those behind a sliding window.
 

@@ -1,12 +1,19 @@
-"""The KV cache on the devices: its arrays, and which layer uses which.
+"""The caches on the devices: their arrays, and which layer uses which.
 
-Layers of one kind, with a sliding window or without, are put into groups of equal size. A page
-holds some tokens for one group, and a sequence has a page table for each group. So all kinds draw
-on one pool, and a page that a window frees can go to any layer.
+Attention layers of one kind, with a sliding window or without, are put into groups of equal size. A
+page holds some tokens for one group, and a sequence has a page table for each group. So all kinds
+draw on one pool, and a page that a window frees can go to any layer. Linear layers have no pages,
+but a pool of states.
+
+All pages have one shape, also where the kinds differ in their heads, as in Gemma 4. Narrow heads
+then lie side by side in the place of a wide one, and a layer with more heads than a page holds
+takes several places in its group.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,45 +21,82 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh
 
 from jaxrl.distributed.mesh import sharding
+from jaxrl.kernels.delta import DeltaState
 from jaxrl.kernels.paged import Pages
-from jaxrl.models.spec import ModelSpec
+from jaxrl.models.spec import AttentionSpec, ModelSpec
 
 KVCache = list[Pages]
 """One array for each place in a group of layers. A page number means the same in all."""
 
 
+class Place(NamedTuple):
+    """Where some heads of a layer have their keys and values."""
+
+    table: int
+    array: int
+
+
 @dataclass(frozen=True)
 class CacheSpec:
-    """How an architecture's layers share the pool."""
+    """How an architecture's attention layers share the pool."""
 
     windows: tuple[int | None, ...]
     """The sliding window of each page table."""
-    places: tuple[tuple[int, int], ...]
-    """Each layer's page table, and its array of the cache."""
+    query_groups: tuple[int, ...]
+    """For each page table, the query heads that read one head of a page."""
+    places: tuple[tuple[Place, ...], ...]
+    """Those of each layer. A linear layer has none."""
+    borrowers: frozenset[int]
+    """The layers that only read their places, which are those of their `kv_source`."""
     array_count: int
     kv_heads: int
-    """Of a whole replica, with the copies that its tensor axis needs."""
+    """Of a page of a whole replica, with the copies that its tensor axis needs."""
     head_dim: int
     dtype: str
 
     @staticmethod
     def of(spec: ModelSpec, tensor: int, dtype: str) -> "CacheSpec":
-        layer_windows = [
-            spec.sliding_window if layer in spec.sliding_layers else None
-            for layer in range(spec.num_hidden_layers)
-        ]
-        group_size = min(Counter(layer_windows).values())
+        head_dim = max(mixer.head_dim for mixer in spec.attentions)
+
+        def wide_heads(mixer: AttentionSpec) -> int:
+            """A device's key-value heads, when as many as fit lie side by side in one."""
+            own = mixer.split_kv_heads(tensor) // tensor
+            return own // math.gcd(own, head_dim // mixer.head_dim)
+
+        page_heads = math.gcd(*map(wide_heads, spec.attentions))
+        parts = {mixer.window: wide_heads(mixer) // page_heads for mixer in spec.attentions}
+        groups = {m.window: m.heads // tensor // wide_heads(m) for m in spec.attentions}
+        owners = Counter(mixer.window for mixer in spec.attentions if mixer.kv_source is None)
+        # A layer's places must be in different arrays.
+        group_size = max(min(owners[window] * parts[window] for window in parts), *parts.values())
+
         tables: dict[tuple[int | None, int], int] = {}
-        places = []
-        for layer, window in enumerate(layer_windows):
-            group, array = divmod(layer_windows[:layer].count(window), group_size)
-            places.append((tables.setdefault((window, group), len(tables)), array))
+        taken: Counter[int | None] = Counter()
+
+        def next_place(window: int | None) -> Place:
+            group, array = divmod(taken[window], group_size)
+            taken[window] += 1
+            return Place(table=tables.setdefault((window, group), len(tables)), array=array)
+
+        places: list[tuple[Place, ...]] = []
+        borrowers = set()
+        for index, layer in enumerate(spec.layers):
+            mixer = layer.mixer
+            if not isinstance(mixer, AttentionSpec):
+                places.append(())
+            elif mixer.kv_source is None:
+                places.append(tuple(next_place(mixer.window) for _ in range(parts[mixer.window])))
+            else:
+                places.append(places[mixer.kv_source])
+                borrowers.add(index)
         return CacheSpec(
             windows=tuple(window for window, _ in tables),
+            query_groups=tuple(groups[window] for window, _ in tables),
             places=tuple(places),
+            borrowers=frozenset(borrowers),
             array_count=group_size,
-            kv_heads=spec.attentions[0].split_kv_heads(tensor),
-            head_dim=spec.head_dim,
+            kv_heads=page_heads * tensor,
+            head_dim=head_dim,
             dtype=dtype,
         )
 
@@ -69,7 +113,25 @@ class CacheSpec:
         return [jax.ShapeDtypeStruct(shape, self.dtype, sharding=target)] * self.array_count
 
 
-def allocate(mesh: Mesh, like: jax.ShapeDtypeStruct, unwritten: bool) -> Pages:
+def abstract_states(spec: ModelSpec, mesh: Mesh, slots: int, dtype: str) -> list[DeltaState]:
+    """The pool of each linear layer, with `slots` for each replica."""
+    net = spec.delta_net
+    if net is None or not spec.linear_layers:
+        return []
+
+    def pool(before: tuple[int, ...], after: tuple[int, ...], dtype: str) -> Any:
+        shape = (mesh.shape["replica"] * slots, *before, net.key_heads, *after)
+        axes = ("batch", *[None] * len(before), "heads", *[None] * len(after))
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, shape, axes))
+
+    layer = DeltaState(
+        recent=pool((net.conv_width - 1,), (net.channels,), dtype),
+        matrix=pool((), (net.value_group, net.key_dim, net.value_dim), "float32"),
+    )
+    return [layer] * len(spec.linear_layers)
+
+
+def allocate(mesh: Mesh, like: jax.ShapeDtypeStruct, unwritten: bool) -> jax.Array:
     """One array of a new cache. If it is left `unwritten`, a CPU's unused pages cost nothing."""
     if not unwritten:
         return jnp.zeros(like.shape, like.dtype, device=like.sharding)

@@ -13,7 +13,28 @@ from jaxrl.kernels.delta import DeltaInputs
 from jaxrl.kernels.experts import ExpertInputs, ExpertKernel
 from jaxrl.kernels.paged import PagedAttention
 from jaxrl.models.spec import ModelSpec
-from jaxrl.sampler.attention import attend
+from jaxrl.sampler.attention import PagedLayers, attend
+from jaxrl.sampler.recurrence import DecodingLayer, ExtendingLayer
+
+LinearLayer = ExtendingLayer | DecodingLayer
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerCaches:
+    """The `LayerCaches` of one forward pass."""
+
+    paged: PagedLayers
+    linear: dict[int, Any]
+    """The `LinearLayer` of each layer that has a state."""
+
+    def __getitem__(self, layer: int) -> Any:
+        return self.linear[layer] if layer in self.linear else self.paged[layer]
+
+    def __setitem__(self, layer: int, cache: Any) -> None:
+        if layer in self.linear:
+            self.linear[layer] = cache
+        else:
+            self.paged[layer] = cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +53,8 @@ class SamplerOperations:
     ) -> tuple[Array, Any]:
         return attend(self.attention, q, k, v, cache, options)
 
-    def recur(self, inputs: DeltaInputs, cache: Any) -> tuple[Array, Any]:
-        raise NotImplementedError
+    def recur(self, inputs: DeltaInputs, cache: LinearLayer) -> tuple[Array, Any]:
+        return cache.recur(inputs, self.is_live)
 
     def run_experts(self, inputs: ExpertInputs) -> Array:
         """The tensor axis splits the experts. Each device has all tokens, and runs its own."""

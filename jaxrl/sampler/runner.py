@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool, Int
 from jaxrl.distributed.mesh import platform, put_batch, replicated, sharding, true_precision
 from jaxrl.distributed.program import Program
 from jaxrl.kernels.backends import Kernels
+from jaxrl.kernels.delta import DeltaState
 from jaxrl.kernels.logprobs import Distribution
 from jaxrl.kernels.matmul import project
 from jaxrl.kernels.paged import PagedAttention
@@ -27,8 +28,9 @@ from jaxrl.sampler import batches, kv_cache
 from jaxrl.sampler.attention import PagedLayers
 from jaxrl.sampler.batches import CopyBatch, DecodeBatch, Dispatch, ExtendBatch
 from jaxrl.sampler.kv_cache import CacheSpec, KVCache
-from jaxrl.sampler.operations import SamplerOperations
+from jaxrl.sampler.operations import SamplerCaches, SamplerOperations
 from jaxrl.sampler.params import Abstract, copied_params, sampler_params
+from jaxrl.sampler.recurrence import DecodingLayer, ExtendingLayer
 from jaxrl.sampler.sampling import RowParams, Truncation, choose_tokens
 from jaxrl.sampler.sizes import SamplerSizes
 
@@ -40,6 +42,8 @@ class DeviceState(NamedTuple):
     """What stays on the devices from one dispatch to the next."""
 
     cache: KVCache
+    states: list[DeltaState]
+    """The pool of each linear layer."""
     last_tokens: Int[Array, " slots"]
     """Of each row of the last decode batch; -1 if it has stopped."""
 
@@ -93,7 +97,9 @@ class ModelRunner:
         slots = mesh.shape["replica"] * sizes.decode_widths[-1]
         cache: Any = self.cache_spec.abstract(mesh, sizes.pages, sizes.page_tokens)
         last_tokens: Any = jax.ShapeDtypeStruct((slots,), jnp.int32, sharding=self._by_replica)
-        self.abstract_state: Any = DeviceState(cache=cache, last_tokens=last_tokens)
+        state_slots = sizes.states.slots if sizes.states else 0
+        states = kv_cache.abstract_states(network.spec, mesh, state_slots, dtype)
+        self.abstract_state: Any = DeviceState(cache=cache, states=states, last_tokens=last_tokens)
         self._functions = {
             ExtendBatch: self._jit(self._extend, results=None),
             CopyBatch: self._jit(self._copy_pages, results=None),
@@ -123,10 +129,11 @@ class ModelRunner:
         return params | jax.block_until_ready(self._cast(moved)) if moved else params
 
     def new_state(self) -> DeviceState:
-        cache, last_tokens = self.abstract_state
+        cache, states, last_tokens = self.abstract_state
         unwritten = self._kernels.paged.takes_unwritten_pool
         return DeviceState(
             cache=[kv_cache.allocate(self.mesh, like, unwritten) for like in cache],
+            states=jax.tree.map(lambda like: kv_cache.allocate(self.mesh, like, unwritten), states),
             last_tokens=put_batch(self.mesh, np.zeros(last_tokens.shape, np.int32)),
         )
 
@@ -187,14 +194,16 @@ class ModelRunner:
         kernel: PagedAttention,
         params: Params,
         cache: KVCache,
+        linear: list[Any],
         batch: ExtendBatch | DecodeBatch,
         tokens: Array,
         positions: Array,
-    ) -> tuple[Array, KVCache]:
+    ) -> tuple[Array, KVCache, list[Any]]:
+        """`linear` has the cache of each linear layer. The new caches follow the hidden states."""
         spec = self._network.spec
-        query_group = spec.num_attention_heads // self.cache_spec.kv_heads
-        layers = PagedLayers(
-            self.cache_spec, cache, batch.access, batch.positions, positions, query_group
+        layers = SamplerCaches(
+            paged=PagedLayers(self.cache_spec, cache, batch.access, batch.positions, positions),
+            linear=dict(zip(spec.linear_layers, linear, strict=True)),
         )
         transformer = self._network.bind(params)
         operations = SamplerOperations(
@@ -205,15 +214,17 @@ class ModelRunner:
             is_live=positions >= 0,
         )
         output = transformer(tokens, positions, operations, layers, dtype=self._dtype)
-        return output.hidden, layers.cache
+        return output.hidden, layers.paged.cache, list(layers.linear.values())
 
     def _extend(
         self, params: Params, state: DeviceState, batch: ExtendBatch
     ) -> tuple[DeviceState, None]:
-        _, cache = self._forward(
-            self._kernels.paged.extend, params, state.cache, batch, batch.tokens, batch.positions
+        kernel = self._kernels.paged.extend
+        linear = [ExtendingLayer(pool=pool, blocks=batch.states) for pool in state.states]
+        _, cache, linear = self._forward(
+            kernel, params, state.cache, linear, batch, batch.tokens, batch.positions
         )
-        return state._replace(cache=cache), None
+        return state._replace(cache=cache, states=[layer.pool for layer in linear]), None
 
     def _copy_pages(
         self, params: Params, state: DeviceState, batch: CopyBatch
@@ -224,18 +235,19 @@ class ModelRunner:
     def _decode(
         self, params: Params, state: DeviceState, batch: DecodeBatch
     ) -> tuple[DeviceState, Sampled]:
-        Carry = tuple[Array, KVCache, Array, Sampled]
+        Carry = tuple[Array, tuple[KVCache, list[DecodingLayer]], Array, Sampled]
+        kernel = self._kernels.paged.decode
         head = self._network.bind(params).head
 
         def is_running(index: Array, tokens: Array) -> Array:
             return (index < batch.steps) & (tokens >= 0)
 
         def step(carry: Carry) -> Carry:
-            index, cache, tokens, sampled = carry
+            index, caches, tokens, sampled = carry
             running = is_running(index, tokens)
             positions = jnp.where(running, batch.positions + index, -1)
-            hidden, cache = self._forward(
-                self._kernels.paged.decode, params, cache, batch, jnp.maximum(tokens, 0), positions
+            hidden, cache, linear = self._forward(
+                kernel, params, *caches, batch, jnp.maximum(tokens, 0), positions
             )
             choice = batch.params._replace(key_position=batch.params.key_position + index)
             chosen, fields = self._choose(project(hidden, head, jnp.float32), choice)
@@ -248,7 +260,7 @@ class ModelRunner:
             )
             return (
                 index + 1,
-                cache,
+                (cache, linear),
                 jnp.where(stops, -1, jnp.where(running, chosen, tokens)),
                 sampled,
             )
@@ -263,15 +275,22 @@ class ModelRunner:
         )
         carried = state.last_tokens[batch.previous_rows]
         tokens = jnp.where(batch.previous_rows >= 0, carried, batch.tokens)
-        start = jnp.int32(0), state.cache, tokens, empty
+        on_cpu = platform(self.mesh) == "cpu"
+        linear = [DecodingLayer.start(pool, batch.states, steps, on_cpu) for pool in state.states]
+        start = jnp.int32(0), (state.cache, linear), tokens, empty
         # On a GPU the host would drive a loop that can end early. And where a loop has
         # collectives, all devices must make the same turns.
-        if platform(self.mesh) == "cpu" and self.mesh.shape["tensor"] == 1:
+        if on_cpu and self.mesh.shape["tensor"] == 1:
             end = jax.lax.while_loop(lambda c: is_running(c[0], c[2]).any(), step, start)
         else:
             end = jax.lax.fori_loop(0, steps, lambda _, carry: step(carry), start)
-        _, cache, tokens, sampled = end
-        return DeviceState(cache, state.last_tokens.at[:width].set(tokens)), sampled
+        _, (cache, linear), tokens, sampled = end
+        state = DeviceState(
+            cache=cache,
+            states=[layer.finish() for layer in linear],
+            last_tokens=state.last_tokens.at[:width].set(tokens),
+        )
+        return state, sampled
 
     def _choose(self, logits: Array, params: RowParams) -> tuple[Array, dict[str, Array]]:
         """Choose tokens from logits of which this device may have only a part."""

@@ -16,8 +16,9 @@ import numpy as np
 from jaxrl.sampler.block_manager import Allocation, BlockManager, PageTable
 from jaxrl.sampler.sequence import Output, Request, Sequence
 from jaxrl.sampler.sizes import SamplerSizes
+from jaxrl.sampler.state_manager import StateManager, StateMove, Stretch
 from jaxrl.sampler.stop_strings import StopStrings
-from jaxrl.types import StopReason, TokenCounts
+from jaxrl.types import StopReason, TokenCounts, shared_length
 
 _RESERVED_SHARE = 0.7
 """Of the expected length of a reply. Pages for that much are kept back for each that runs."""
@@ -25,6 +26,8 @@ _GUESS_WEIGHT = 16
 """The first guess at that length counts as much as this many finished replies."""
 _FIRST_BATCH = 128
 """The guess is small enough for this many sequences to start, however high their limit is."""
+_REWRITTEN_TOKENS = 8
+"""The end of a prompt that the next turn may lack, such as an opened thinking block."""
 
 
 class Extension(NamedTuple):
@@ -34,6 +37,9 @@ class Extension(NamedTuple):
     start: int
     """The position of the first."""
     tables: list[PageTable]
+    cached_tokens: int
+    """The pages hold the positions before this already. Those are computed only for the state."""
+    state: StateMove | None
 
 
 class Row(NamedTuple):
@@ -46,6 +52,7 @@ class Row(NamedTuple):
     """Its row in the dispatch that is still running, which has its last token; or else -1."""
     tables: list[PageTable]
     """They change at the next call of the scheduler."""
+    state: StateMove | None
 
 
 @dataclass
@@ -70,6 +77,8 @@ class Decoded(NamedTuple):
 @dataclass
 class _Replica:
     blocks: BlockManager
+    states: StateManager | None
+    """None for a model without linear layers."""
     waiting: deque[Sequence] = field(default_factory=deque)
     running: dict[Sequence, Allocation] = field(default_factory=dict)
     """In the order of their admission."""
@@ -87,7 +96,10 @@ class Scheduler:
         self._sizes = sizes
         self._stop_strings = stop_strings
         self._replicas = [
-            _Replica(BlockManager(sizes.pages, sizes.page_tokens, sizes.windows))
+            _Replica(
+                blocks=BlockManager(sizes.pages, sizes.page_tokens, sizes.windows),
+                states=sizes.states and StateManager(sizes.states.slots, sizes.page_tokens),
+            )
             for _ in range(replicas)
         ]
         self._sequences: dict[int, Sequence] = {}
@@ -120,7 +132,7 @@ class Scheduler:
             else:
                 self._new_groups.append(list(members))
         # Those whose pages are still there go first, before the others can evict them.
-        for replica, sequence in sorted(returning, key=lambda pair: self._is_evicted(*pair)):
+        for replica, sequence in sorted(returning, key=lambda pair: not self._claim_cache(*pair)):
             sequence.is_returning = True
             replica.waiting.append(sequence)
 
@@ -131,7 +143,8 @@ class Scheduler:
             return
         for replica in self._replicas:
             if sequence in replica.running or sequence in replica.waiting:
-                self._end(replica, sequence, keeps_pages=sequence.request.keeps_pages)
+                keeps_pages = sequence.request.keeps_pages
+                self._end(replica, sequence, keeps_pages, has_overrun=sequence.in_flight > 0)
                 return
         groups = ([s for s in group if s is not sequence] for group in self._new_groups)
         self._new_groups = deque(filter(None, groups))
@@ -172,8 +185,9 @@ class Scheduler:
                 sequence.in_flight -= row.steps
                 if sequence.has_ended:
                     continue
+                stopped = decoded.stopped[number, index]
                 tokens, stop_reason = self._cut(
-                    sequence, all_tokens[index][: counts[index]], decoded.stopped[number, index]
+                    sequence, all_tokens[index][: counts[index]], stopped
                 )
                 fields = {
                     name: values[number, index, : len(tokens)]
@@ -183,7 +197,10 @@ class Scheduler:
                 self.counts.decoded_tokens += len(tokens)
                 if stop_reason or len(sequence.tokens) == sequence.goal:
                     keeps_pages = sequence.request.keeps_pages or not stop_reason
-                    self._end(replica, sequence, keeps_pages=keeps_pages)
+                    # A row goes on past a stop string, but is idle after a stop token.
+                    goes_on = sequence.in_flight > 0 and not stopped
+                    has_overrun = goes_on or len(tokens) < counts[index]
+                    self._end(replica, sequence, keeps_pages, has_overrun)
                 if sequence.has_ended or sequence.request.streams:
                     outputs.append(sequence.take_output(stop_reason, like=fields))
         return outputs
@@ -195,9 +212,17 @@ class Scheduler:
         self._sizes.check_holds(sequence.limit, f"sample {request.sample_index}")
         return sequence
 
-    def _is_evicted(self, replica: _Replica, sequence: Sequence) -> bool:
+    def _claim_cache(self, replica: _Replica, sequence: Sequence) -> bool:
+        """Have a returning sequence's snapshot kept. Return whether half of it is still cached."""
+        page_tokens = self._sizes.page_tokens
         digests = replica.blocks.digests(sequence.tokens)
-        return 2 * replica.blocks.cached_pages(digests) < len(digests)
+        pages = replica.blocks.cached_pages(digests)
+        if replica.states:
+            limit = min(sequence.position, (pages + 1) * page_tokens - 1)
+            snapshot = replica.states.find(sequence.tokens, digests, limit)
+            replica.states.want(snapshot)
+            pages = snapshot.position // page_tokens
+        return 2 * pages >= len(digests)
 
     def _steps(self, sequence: Sequence) -> int:
         return min(self._sizes.dispatch_steps, sequence.unscheduled)
@@ -209,7 +234,7 @@ class Scheduler:
             length = sequence.position + self._steps(sequence)
             while sequence in replica.running and not replica.blocks.grow(allocation, length):
                 newest = next(reversed(replica.running))
-                self._free(replica, newest, keeps_pages=True)
+                self._free(replica, newest, keeps_pages=True, has_overrun=newest.in_flight > 0)
                 replica.waiting.appendleft(newest)
                 newest.was_preempted = True
                 self.counts.preemptions += 1
@@ -239,6 +264,8 @@ class Scheduler:
             sequence = replica.waiting[0]
             if sequence.in_flight:  # It was preempted, and its last tokens are not back yet.
                 return False
+            if replica.states and not replica.states.has_room:
+                return False
             known = sequence.tokens[:-1]
             reserved_pages = replica.reserved_pages + self._reserve(replica, sequence)
             allocation = replica.blocks.allocate(
@@ -252,13 +279,53 @@ class Scheduler:
             replica.free_slots -= 1
             replica.reserved_pages = reserved_pages
 
-            start = allocation.cached_tokens
+            stretches = self._stretches(replica, sequence, allocation)
             schedule.copies += allocation.copies
-            if start < len(known):
-                tables = [PageTable(list(table.pages), table.first) for table in allocation.tables]
-                schedule.extensions.append(Extension(np.asarray(known[start:]), start, tables))
-                self._count_prefill(sequence, start)
+            for start, end, move in stretches:
+                extension = Extension(
+                    tokens=np.asarray(known[start:end]),
+                    start=start,
+                    tables=[PageTable(list(t.pages), t.first) for t in allocation.tables],
+                    cached_tokens=allocation.cached_tokens,
+                    state=move,
+                )
+                schedule.extensions.append(extension)
+            if stretches:
+                self._count_prefill(sequence, stretches[0].start)
         return replica.free_slots > 0
+
+    def _stretches(
+        self, replica: _Replica, sequence: Sequence, allocation: Allocation
+    ) -> list[Stretch]:
+        """What must be computed of a sequence that has just got its pages."""
+        cached = allocation.cached_tokens
+        known = sequence.position
+        if replica.states is None:
+            return [Stretch(start=cached, end=known, move=None)] if cached < known else []
+        origin = replica.states.find(sequence.tokens, allocation.digests, limit=cached)
+        if origin.position < known and allocation.copies:
+            replica.blocks.forgo_copies(allocation)  # They would be made after `extend` reads them.
+            return self._stretches(replica, sequence, allocation)
+        positions = []
+        if origin.position < known:
+            positions = self._snapshot_positions(replica, sequence, cached)
+        return replica.states.admit(sequence, allocation.digests, origin, positions)
+
+    def _snapshot_positions(self, replica: _Replica, sequence: Sequence, cached: int) -> list[int]:
+        """Where later sequences will probably part from this one."""
+        known = sequence.tokens[:-1].tolist()
+        prompt = len(sequence.request.prompt) - 1
+        forks = []
+        if sequence.request.keeps_pages:  # The next turn may rewrite this one.
+            forks.append(max(0, prompt - _REWRITTEN_TOKENS))
+        if not (sequence.is_returning or sequence.was_preempted):
+            forks.append(cached)  # It parts from an earlier sequence here, and so may others.
+        queues = replica.waiting, self._new_groups[0] if self._new_groups else ()
+        following = [queue[0].tokens[:-1].tolist() for queue in queues if queue]
+        forks += [min(prompt, shared_length(known, x)) for x in following if x != known]
+        # Only whole pages are shared, but between equal sequences.
+        positions = [fork - fork % self._sizes.page_tokens for fork in forks]
+        return [*positions, len(known)] if known in following else positions
 
     def _count_prefill(self, sequence: Sequence, start: int) -> None:
         count = sequence.position - start
@@ -287,10 +354,13 @@ class Scheduler:
                 steps=steps,
                 previous_row=sequence.row if sequence.in_flight else -1,
                 tables=allocation.tables,
+                state=replica.states and replica.states.next_move(sequence),
             )
             sequence.row = len(schedule.rows)
             sequence.in_flight += steps
             schedule.rows.append(row)
+        if replica.states:
+            replica.states.settle(has_waiting=bool(replica.waiting))
         if schedule.rows:
             held_tokens = replica.blocks.held * page_tokens
             self.counts.held_tokens += held_tokens
@@ -310,13 +380,21 @@ class Scheduler:
             return tokens, "stop"
         return tokens, "length" if len(sequence.tokens) + len(tokens) == sequence.limit else None
 
-    def _free(self, replica: _Replica, sequence: Sequence, keeps_pages: bool) -> None:
-        known = sequence.tokens[:-1] if keeps_pages else None
-        replica.blocks.free(replica.running.pop(sequence), known)
+    def _free(
+        self, replica: _Replica, sequence: Sequence, keeps_pages: bool, has_overrun: bool
+    ) -> None:
+        """`has_overrun` says that the device reads tokens that the sequence does not keep."""
+        allocation = replica.running.pop(sequence)
+        replica.blocks.free(allocation, sequence.tokens[:-1] if keeps_pages else None)
+        if replica.states:
+            keeps_state = keeps_pages and not has_overrun
+            replica.states.free(sequence, allocation.digests, keeps_state)
 
-    def _end(self, replica: _Replica, sequence: Sequence, keeps_pages: bool) -> None:
+    def _end(
+        self, replica: _Replica, sequence: Sequence, keeps_pages: bool, has_overrun: bool
+    ) -> None:
         if sequence in replica.running:
-            self._free(replica, sequence, keeps_pages)
+            self._free(replica, sequence, keeps_pages, has_overrun)
         else:
             replica.waiting.remove(sequence)
         sequence.has_ended = True

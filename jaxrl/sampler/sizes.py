@@ -21,7 +21,7 @@ from jaxrl.distributed.mesh import (
 from jaxrl.errors import InputError
 from jaxrl.kernels.backends import PagedKernel
 from jaxrl.models.model import Model
-from jaxrl.sampler.kv_cache import CacheSpec
+from jaxrl.sampler.kv_cache import CacheSpec, abstract_states
 from jaxrl.sampler.params import copied_params, sampler_params
 from jaxrl.sampler.sampling import Truncation
 
@@ -36,6 +36,13 @@ _LONG_RUN = 1024
 """Tokens of the pool for each slot. With fewer, runs are too short to gain from being cut."""
 _POOL_OVER_WEIGHTS = 4
 """With a pool this many times the weights, a decode step spends little on reading the weights."""
+_EXTEND_WIDTHS = (256, 2048)
+_STATES_PER_SEQUENCE = 2
+"""Its own, and a snapshot from which its next turn can start if it rewrites this one."""
+_MEAN_CONTEXT_SHARE = 1 / 4
+"""Of the longest sequence. The memory is split between states and pages for that length."""
+_MOST_STATE_SHARE = 2 / 3
+"""Of that memory, so that the pages do not run short by much if the guess is too low."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +61,21 @@ class Demand:
     truncation: Truncation = field(default_factory=Truncation)
     must_fit: bool = True
     """Whether to refuse devices that are too small. A plan shows the memory instead."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateSizes:
+    """The sizes for a model's linear layers."""
+
+    slots: int
+    """The states in a replica's pool: those of running sequences, and snapshots."""
+    block_tokens: int
+    """The tokens of one sequence by which `extend` moves a state on at a time."""
+    conv_width: int
+
+    def max_blocks(self, width: int) -> int:
+        """The blocks of a chunk of `width` tokens. A sequence's last block is seldom full."""
+        return math.ceil(1.5 * width / self.block_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +105,8 @@ class SamplerSizes:
     """How many more runs a decode batch may have for cutting long ones into pieces."""
     max_pieces: int = 16
     """The most pieces that one run is cut into."""
+    states: StateSizes | None = None
+    """None for a model without linear layers."""
 
     @property
     def pages(self) -> int:
@@ -123,11 +147,15 @@ class Sizer:
         for mesh in meshes:
             room = self._room_tokens(mesh)
             wanted = self.cache_tokens or self._sequences(mesh) * self.demand.longest_tokens
-            pool_bytes = room * self._spec(mesh).token_bytes
+            states = self._state_slots(mesh)
+            # Copies of key-value heads take room, but make no batch larger.
+            pool_bytes = room * CacheSpec.of(self.model.spec, 1, self.model.dtype).token_bytes
+            pool_bytes += states * self._state_bytes(mesh)
             is_large = (
                 not self.cache_tokens and pool_bytes >= _POOL_OVER_WEIGHTS * self._weight_bytes
             )
-            if room >= wanted or (is_large and room >= self.demand.longest_tokens):
+            holds_all = room >= wanted and states == self._wanted_states(mesh)
+            if holds_all or (is_large and room >= self.demand.longest_tokens):
                 return mesh
         return max(
             meshes,
@@ -148,7 +176,10 @@ class Sizer:
             page_tokens *= 2
         # Each running sequence holds a page of its own.
         slots = min(slots, math.ceil(cache_tokens / page_tokens))
-        seats = kernel.max_rows * spec.kv_heads // self.model.spec.num_attention_heads
+        states = self._state_sizes(mesh)
+        if states:  # A few are left for the snapshots from which groups fork.
+            slots = min(slots, max(1, states.slots - math.ceil(states.slots / 16)))
+        seats = kernel.max_rows // max(spec.query_groups)
         # For a small model, more buckets take longer to compile than they save.
         is_small = not self.model.is_large
         sizes = SamplerSizes(
@@ -157,7 +188,7 @@ class Sizer:
             page_tokens=page_tokens,
             windows=spec.windows,
             decode_widths=(slots,) if is_small else _decode_widths(slots, on_cpu, kernel),
-            extend_widths=(128,) if is_small or on_cpu else (256, 2048),
+            extend_widths=(128,) if is_small or on_cpu else _EXTEND_WIDTHS,
             dispatch_steps=_DISPATCH_STEPS,
             # A CPU has no second processor to overlap with.
             lookahead=not on_cpu,
@@ -165,6 +196,7 @@ class Sizer:
             extend_seats=max(1, min(seats, 8 if is_small else 32)),
             skips_padding=kernel.skips_padding,
             spare_runs=kernel.parallel_blocks * mesh.shape["tensor"] // spec.kv_heads,
+            states=states,
         )
         if on_cpu and kernel.skips_padding and not is_small and cache_tokens >= _LONG_RUN * slots:
             # A CPU reads 16 runs in lockstep, so the last few long ones are cut up to fill those.
@@ -202,21 +234,89 @@ class Sizer:
         # A power of two is a whole bucket, and as good a bound as any.
         return min(self._sequences(mesh), self.slots or 1 << affordable.bit_length() - 1)
 
-    def _room_tokens(self, mesh: Mesh) -> int:
-        """The tokens that fit into the memory that sampling leaves free on a replica."""
+    def _free_bytes(self, mesh: Mesh) -> float:
+        """The memory that sampling leaves on a replica for pages and states."""
         tensor = mesh.shape["tensor"]
-        spec = self._spec(mesh)
         if platform(mesh) == "cpu":
-            return int(_CPU_POOL_SHARE * device_bytes(mesh) * tensor / spec.token_bytes)
+            return _CPU_POOL_SHARE * device_bytes(mesh) * tensor
         free = (1 - _MARGIN_SHARE) * device_bytes(mesh) - self.demand.held_bytes
         held = self.model.abstract_params
         wanted = sampler_params(self.model.network, held, mesh, self.model.dtype)
         free -= bytes_per_device(copied_params(self.model.network, wanted, held, mesh))
         free -= 3 * self._slots(mesh) * self._row_bytes(mesh)
-        if not self.model.kernels.paged.skips_padding:
-            # The reference kernel copies up to a layer's whole pool, and keeps partial results.
-            free /= 1 + 3 / spec.array_count
-        return int(free * tensor / spec.token_bytes)
+        free -= max(_EXTEND_WIDTHS[-1], self._slots(mesh)) * self._wide_activation_bytes(mesh)
+        return free * tensor
+
+    def _wide_activation_bytes(self, mesh: Mesh) -> int:
+        """What a token takes on a device in the layers that are too wide for the margin."""
+        spec = self.model.spec
+        numbers = 0
+        if spec.experts:  # A device has a row for each route, as all might lead to its experts.
+            numbers += spec.experts.active * (2 * spec.hidden_size + 3 * spec.experts.size)
+        if spec.delta_net:  # The arrays of a `Chunk`, and those from which it is made.
+            heads = spec.delta_net.value_heads // mesh.shape["tensor"]
+            numbers += 6 * heads * (spec.delta_net.key_dim + spec.delta_net.value_dim)
+        return 4 * numbers
+
+    def _token_bytes(self, mesh: Mesh) -> float:
+        """What a token of the pool costs a replica."""
+        spec = self._spec(mesh)
+        if platform(mesh) == "cpu" or self.model.kernels.paged.skips_padding:
+            return spec.token_bytes
+        # The reference kernel copies up to a layer's whole pool, and keeps partial results.
+        return spec.token_bytes * (1 + 3 / spec.array_count)
+
+    def _state_bytes(self, mesh: Mesh) -> float:
+        """What a state slot costs a replica, with the memory that `decode` needs for its row."""
+        net = self.model.spec.delta_net
+        layers = abstract_states(self.model.spec, mesh, 1, self.model.dtype)
+        if net is None or not layers:
+            return 0
+        stored = bytes_per_device(layers) * mesh.shape["tensor"]
+        pending = 4 * (_DISPATCH_STEPS + net.conv_width) * net.key_heads * net.channels
+        # At the end of a dispatch, the new matrices of a layer or two wait to be written.
+        return stored + len(layers) * pending + 2 * stored / len(layers)
+
+    def _wanted_states(self, mesh: Mesh) -> int:
+        """Enough for every sequence in flight, every group's prompt and a system prompt."""
+        if not self.model.spec.linear_layers:
+            return 0
+        sequences = self._sequences(mesh)
+        return _STATES_PER_SEQUENCE * sequences + sequences // self.demand.group_size + 1
+
+    def _state_slots(self, mesh: Mesh) -> int:
+        """The states that get room: their share of the memory, or all that the pages leave."""
+        if not self.model.spec.linear_layers:
+            return 0
+        free = self._free_bytes(mesh)
+        token_bytes = self._token_bytes(mesh)
+        longest = self.demand.longest_tokens
+        states = _STATES_PER_SEQUENCE * self._state_bytes(mesh)
+        pages = _MEAN_CONTEXT_SHARE * longest * token_bytes
+        budget = max(
+            free * min(_MOST_STATE_SHARE, states / (states + pages)),
+            free - (self.cache_tokens or self._sequences(mesh) * longest) * token_bytes,
+            (self.slots or 0) * self._state_bytes(mesh) * 8 / 7,  # With some for snapshots.
+        )
+        if platform(mesh) != "cpu":
+            budget = min(budget, free - (self.cache_tokens or longest + 1) * token_bytes)
+        return max(1, min(self._wanted_states(mesh), int(budget / self._state_bytes(mesh))))
+
+    def _state_sizes(self, mesh: Mesh) -> StateSizes | None:
+        net = self.model.spec.delta_net
+        if net is None or not self.model.spec.linear_layers:
+            return None
+        block_tokens = 32 if platform(mesh) == "cpu" else 64
+        return StateSizes(
+            slots=self._state_slots(mesh),
+            block_tokens=block_tokens if self.model.is_large else 8,
+            conv_width=net.conv_width,
+        )
+
+    def _room_tokens(self, mesh: Mesh) -> int:
+        """The tokens that fit into the memory that sampling and the states leave on a replica."""
+        free = self._free_bytes(mesh) - self._state_slots(mesh) * self._state_bytes(mesh)
+        return int(free / self._token_bytes(mesh))
 
     def _default_cache_tokens(self, mesh: Mesh, slots: int) -> int:
         """What the memory allows, but not much more than the slots could ever fill.

@@ -2,6 +2,7 @@
 
 In place of a key and a value, the cache holds a hash of the version of the weights and of all the
 tokens up to there. A token is a function of that hash. So a stale or overwritten page shows.
+A recurrent state is that hash too, with the hashes of the last tokens as the convolution's inputs.
 """
 
 import collections
@@ -14,7 +15,7 @@ import numpy as np
 from jaxrl.sampler.runner import Sampled
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sampling import Truncation
-from jaxrl.sampler.sizes import SamplerSizes
+from jaxrl.sampler.sizes import SamplerSizes, StateSizes
 
 STOP = 0
 
@@ -35,6 +36,10 @@ def sizes(**changes):
     }
     values = defaults | changes
     return SamplerSizes(**{"decode_widths": (values["slots"],)} | values)
+
+
+def states(slots, block_tokens=4):
+    return StateSizes(slots=slots, block_tokens=block_tokens, conv_width=3)
 
 
 def next_token(state, sample_index, key_position, stop_odds):
@@ -76,6 +81,7 @@ class Runner:
         self.mesh = SimpleNamespace(shape={"replica": replicas})
         self.stop_odds = stop_odds
         self.pools = [{} for _ in range(replicas)]
+        self.state_pools = [{} for _ in range(replicas)]
         self.parents = {}
         self.pages_read = []
 
@@ -93,16 +99,71 @@ class Runner:
         for replica, pool in enumerate(self.pools):
             own = jax.tree.map(lambda x, r=replica: np.split(x, len(self.pools))[r], dispatch)
             for batch in own.extends:
-                self._forward(pool, weights, batch, batch.tokens, batch.positions)
+                hashes = self._forward(pool, weights, batch, batch.tokens, batch.positions)
+                if batch.states:
+                    self._extend_states(self.state_pools[replica], weights, batch.states, hashes)
             for batch in own.copies:
                 for source, target in zip(*batch, strict=True):
                     for place in range(self.sizes.page_tokens * (target < self.sizes.pages)):
                         pool[target, place] = pool.get((source, place))
-            results.append(self._decode(pool, weights, own.decode, state[replica]))
+            slots = self.state_pools[replica]
+            results.append(self._decode(pool, slots, weights, own.decode, state[replica]))
         last_tokens, sampled = zip(*results, strict=True)
         return last_tokens, jax.tree.map(lambda *parts: np.concatenate(parts), *sampled)
 
-    def _decode(self, pool, version, batch, last_tokens):
+    def _stored(self, slots, version, source):
+        """A slot's hash and its last inputs."""
+        return (
+            slots[source]
+            if source >= 0
+            else (version, (None,) * (self.sizes.states.conv_width - 1))
+        )
+
+    def _recur(self, stored, token_hash):
+        """Check that a state and its last inputs are those before a token, and move them on."""
+        state, recent = stored
+        ancestor = self.parents[token_hash]
+        assert state == ancestor
+        for earlier in reversed(recent):
+            assert earlier == (ancestor if ancestor in self.parents else None)
+            ancestor = self.parents.get(ancestor)
+        return token_hash, (*recent[1:], token_hash)
+
+    def _extend_states(self, slots, version, blocks, hashes):
+        inputs = [hashes.get(row) for row in range(len(blocks.places))]
+        inputs += [x for source in blocks.sources for x in self._stored_inputs(slots, source)]
+        assert sorted(blocks.tokens[blocks.tokens >= 0]) == sorted(hashes)
+        assert all(blocks.tokens.flat[blocks.places[row]] == row for row in hashes)
+        for source, target, rows, before in zip(
+            blocks.sources, blocks.targets, blocks.tokens, blocks.before, strict=True
+        ):
+            if target < self.sizes.states.slots:
+                stored = self._stored(slots, version, source)[0], [inputs[x] for x in before]
+                for row in rows[rows >= 0]:
+                    stored = self._recur(stored, hashes[row])
+                slots[target] = stored[0], slots.get(target, (None, None))[1]
+        is_written = blocks.written < self.sizes.states.slots
+        assert len(set(blocks.written[is_written])) == is_written.sum()
+        for slot, kept in zip(blocks.written[is_written], blocks.kept, strict=False):
+            slots[slot] = slots[slot][0], tuple(inputs[x] for x in kept)
+
+    def _stored_inputs(self, slots, source):
+        """Those of a slot that was never written are nonsense."""
+        if source >= 0 and source not in slots:
+            return ["unwritten"] * (self.sizes.states.conv_width - 1)
+        return self._stored(slots, None, source)[1]
+
+    def _decode(self, pool, slots, version, batch, last_tokens):
+        recurrent = {}
+        if batch.states:
+            sources, targets = (x[batch.steps > 0].tolist() for x in batch.states)
+            assert (
+                len(set(targets))
+                == len(targets)
+                == (batch.states.targets < self.sizes.states.slots).sum()
+            )
+            assert not {s for s, t in zip(sources, targets, strict=True) if s != t} & set(targets)
+            recurrent = dict(enumerate(self._stored(slots, version, s) for s in sources))
         pairs = zip(batch.tokens, batch.previous_rows, strict=True)
         tokens = np.array([last_tokens[row] if row >= 0 else token for token, row in pairs])
         chosen = np.zeros((len(tokens), self.sizes.dispatch_steps), np.int32)
@@ -114,11 +175,15 @@ class Runner:
         for step in range(self.sizes.dispatch_steps):
             positions = np.where((step < batch.steps) & (tokens >= 0), batch.positions + step, -1)
             for row, state in self._forward(pool, version, batch, tokens, positions).items():
+                if recurrent:
+                    recurrent[row] = self._recur(recurrent[row], state)
                 key = batch.params.sample_index[row], batch.params.key_position[row] + step
                 chosen[row, step] = next_token(state, *key, self.stop_odds)
                 counts[row] += 1
                 stopped[row] = chosen[row, step] == STOP
                 tokens[row] = -1 if stopped[row] else chosen[row, step]
+        for row, stored in recurrent.items():  # Idle rows write too.
+            slots[batch.states.targets[row]] = stored
         return tokens, Sampled(
             chosen, counts, stopped, {"sampled_logprobs": -chosen.astype(np.float32)}
         )
@@ -136,6 +201,8 @@ class Runner:
             for table in self._tables:
                 turned = int(position // size > batch.positions[row] // size)
                 place = batch.access[table].write_pages[row, turned], position % size
+                if self.sizes.states and place[0] == self.sizes.pages:
+                    continue  # The reads below check that the page holds the token already.
                 assert place == seen[table][position]
                 assert 0 <= place[0] < self.sizes.pages
                 pool[place] = table, states[row]

@@ -1,6 +1,7 @@
 """The real sampler, scheduler, block manager and layout, on made-up devices."""
 
 import collections
+import itertools
 import random
 from dataclasses import replace
 
@@ -50,9 +51,27 @@ def assert_pages_are_accounted_for(sampler):
             for table in held.tables:
                 written = (len(sequence.tokens) - 1) // sampler.sizes.page_tokens - table.first
                 assert all(listed[page] == 1 for page in table.pages[written:])
+        if replica.states:
+            assert_states_are_accounted_for(replica, sampler.sizes.states.slots)
 
 
-def generate(sampler, requests):
+def assert_states_are_accounted_for(replica, slots):
+    """Each slot is one running sequence's, or a snapshot that can be found, or empty."""
+    states = replica.states
+    assert states._moves.keys() == replica.running.keys()
+    own = [move.target for move in states._moves.values()]
+    assert sorted([*own, *states._keys, *states._empty]) == [*range(slots)]
+    found = {
+        slot: (digest, tail)
+        for digest, tails in states._slots_by_digest.items()
+        for tail, slot in tails.items()
+    }
+    assert found == states._keys
+    assert {*states._final, *states._wanted} <= found.keys()
+
+
+def generate(sampler, requests, cancel=lambda: None):
+    """`cancel` may name a sample to cancel between two steps. It then has no output."""
     outputs = {}
     for new in sampler.generate(requests):
         assert_pages_are_accounted_for(sampler)
@@ -60,6 +79,8 @@ def generate(sampler, requests):
             assert output.sample_index not in outputs
             assert output.fields["sampled_logprobs"].tolist() == (-output.tokens).tolist()
             outputs[output.sample_index] = output
+        if (index := cancel()) is not None:
+            sampler.cancel(index)
     assert not any(replica.blocks.held for replica in sampler._session.scheduler._replicas)
     return outputs
 
@@ -75,7 +96,9 @@ def next_request(generator, before, output, context):
         return replace(before, reply=reply)
     history = [*before.prompt, *reply]
     kept = generator.choice([len(history), generator.randint(1, len(history))])
-    prompt = history[:kept] + generator.choices([1, 2], k=generator.randint(0, 9))
+    # Episodes with equal histories often get equal results from their tools.
+    result = generator.choices([1, 2], k=generator.randint(0, 9))
+    prompt = history[:kept] + generator.choice([result, [1]])
     if (
         before.keeps_pages
         and before.turn < 2
@@ -85,17 +108,19 @@ def next_request(generator, before, output, context):
     return None
 
 
+@pytest.mark.parametrize("has_states", [False, True])
 @pytest.mark.parametrize("seed", range(60))
-def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed):
+def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed, has_states):
     generator = random.Random(seed)
     pick, choice = generator.randint, generator.choice
     system = generator.choices([1, 2], k=choice([0, 9, 70]))
     prompts = [system + generator.choices([1, 2], k=pick(1, 14)) for _ in range(pick(1, 5))]
-    max_new_tokens = pick(1, 30)
+    max_new_tokens = pick(1, choice([3, 30]))
     context = max(map(len, prompts)) + max_new_tokens + choice([0, 30])
     stop_odds = choice([0, 12])
     stop = choice([None, "1211"])
     slots = pick(1, 9)
+    states = made_up.states(choice([1, 2, slots + 1, 20, 99]), pick(1, 6)) if has_states else None
     sampler = make(
         replicas=pick(1, 3),
         stop_odds=stop_odds,
@@ -103,7 +128,8 @@ def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed):
         slots=slots,
         decode_widths=tuple(sorted({1, pick(1, slots), slots})),
         cache_tokens=context + choice([0, 0, 20, 1000]),
-        windows=choice([(None,), (None,), (5,), (6, None), (None, 9, 9)]),
+        states=states,
+        windows=(None,) if states else choice([(None,), (None,), (5,), (6, None), (None, 9, 9)]),
         dispatch_steps=pick(1, 4),
         lookahead=choice([False, True]),
         shared_seats=pick(1, 4),
@@ -117,8 +143,11 @@ def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed):
         if generator.random() < 0.3:
             version += 1
             sampler.set_params(version, version)
-        outputs = generate(sampler, requests)
-        assert outputs.keys() == {r.sample_index for r in requests}
+        doomed = choice(requests).sample_index if generator.random() < 0.3 else None
+        outputs = generate(sampler, requests, lambda i=doomed: choice([i, None]))
+        assert outputs.keys() - {doomed} == {r.sample_index for r in requests} - {doomed}
+        cancelled = [r for r in requests if r.sample_index not in outputs]
+        requests = [r for r in requests if r.sample_index in outputs]
         for r in requests:
             expected = made_up.expected_reply(r, version, stop_odds)
             text = as_text([*r.reply, *expected])
@@ -132,6 +161,10 @@ def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed):
             assert output.stop_reason == ("stop" if has_stopped else "length" if is_full else None)
         following = (next_request(generator, r, outputs[r.sample_index], context) for r in requests)
         requests = list(filter(None, following))
+        for r in cancelled:  # It comes back with some of the tokens that it may have had.
+            had = made_up.expected_reply(r, version, stop_odds)[:-1][: pick(0, 8)]
+            reply = [*r.reply, *had]
+            requests.append(r if stop and stop in as_text(reply) else replace(r, reply=reply))
 
 
 @pytest.mark.parametrize("lookahead", [False, True])
@@ -170,8 +203,9 @@ def test_groups_that_fill_their_runs_read_the_system_prompt_with_their_own():
     assert shared == [Run([0, 1, 2, 3], 0, [0, 1, 2]), Run([4, 5, 6, 7], 0, [0, 1, 3])]
 
 
-def test_paused_replies_go_on_without_computing_anything_again():
-    sampler = make(replicas=2, slots=3)
+@pytest.mark.parametrize("states", [None, made_up.states(4)])
+def test_paused_replies_go_on_without_computing_anything_again(states):
+    sampler = make(replicas=2, slots=3, states=states)
     requests = groups([[1, 2, 2, 1, 1, 2], [2, 1]], 3, max_new_tokens=40, budget=7)
     for _ in range(5):
         outputs = generate(sampler, requests)
@@ -180,6 +214,76 @@ def test_paused_replies_go_on_without_computing_anything_again():
             for r in reversed(requests)
         ]
     assert (sampler.counts.prefill_tokens, sampler.counts.decode_steps) == (5 + 1, 35)
+
+
+@pytest.mark.parametrize("slots", [3, 32])
+@pytest.mark.parametrize("reply_tokens", [0, 5])
+def test_with_states_a_system_prompt_and_each_groups_prompt_are_computed_once(slots, reply_tokens):
+    """Also for members that wait for a slot, and for carried samples with replies of their own."""
+    prompts = [[1, 2] * 20 + [10 + number] * 9 for number in range(4)]
+    requests = [replace(r, reply=[20 + r.sample_index] * reply_tokens) for r in groups(prompts, 4)]
+    sampler = make(slots=slots, states=made_up.states(slots + 5))
+    generate(sampler, requests)
+    assert sampler.counts.prefill_tokens == 40 + 4 * 8 + 16 * reply_tokens
+
+
+def test_requests_that_come_one_by_one_share_a_system_prompt_from_the_third_on():
+    sampler = make(states=made_up.states(4))
+    for index in range(6):
+        generate(sampler, [request(index, [1, 2] * 20 + [10 + index] * 3)])
+    assert sampler.counts.prefill_tokens == 2 * 40 + 6 * 2
+
+
+def test_equal_turns_that_are_not_neighbours_compute_the_page_that_they_cannot_copy():
+    sampler = make(states=made_up.states(9))
+    first = request(0, [1, 2], 1, keeps_pages=True, group=0)
+    history = [1, 2, *generate(sampler, [first])[0].tokens.tolist()]
+    requests = [request(0, [*history, 3]), request(1, [4, 4]), request(2, [*history, 3])]
+    requests = [replace(r, group=0) for r in requests]
+    outputs = generate(sampler, requests)
+    for r in requests:
+        assert outputs[r.sample_index].tokens.tolist() == made_up.expected_reply(r, 0, 0)
+
+
+def prefill_of_turns(next_prompt, lookahead, **options):
+    """The tokens computed in each of four turns of six episodes, which have two states each."""
+    sampler = make(slots=6, lookahead=lookahead, states=made_up.states(13), **options)
+    prompts = [[10 + index] * 30 + [7, 8] for index in range(6)]
+    totals = [0]
+    for turn in range(4):
+        requests = groups(prompts, 1, max_new_tokens=20, keeps_pages=True, turn=turn)
+        outputs = generate(sampler, requests)
+        prompts = [next_prompt(r.prompt, outputs[r.sample_index].tokens.tolist()) for r in requests]
+        totals.append(sampler.counts.prefill_tokens)
+    return [after - before for before, after in itertools.pairwise(totals)]
+
+
+@pytest.mark.parametrize("lookahead", [False, True])
+def test_a_turn_that_continues_its_history_computes_only_the_new_tokens(lookahead):
+    def next_prompt(prompt, reply):
+        return prompt + reply + [5] * 10 + [7, 8]
+
+    assert prefill_of_turns(next_prompt, lookahead, stop_odds=9) == [6 * 31] + [6 * 12] * 3
+
+
+@pytest.mark.parametrize("lookahead", [False, True])
+def test_a_turn_that_rewrites_the_last_starts_shortly_before_the_end_of_its_prompt(lookahead):
+    def next_prompt(prompt, reply):
+        return prompt[:-2] + [5] * 12 + [7, 8]
+
+    # A prompt has 12 more tokens than the one before, whose snapshot is 11 before its last token.
+    assert prefill_of_turns(next_prompt, lookahead) == [6 * 31] + [6 * (12 + 11)] * 3
+
+
+@pytest.mark.parametrize("lookahead", [False, True])
+def test_after_a_stop_string_only_the_last_turn_is_computed_again(lookahead):
+    def next_prompt(prompt, reply):
+        assert len(reply) == 1
+        return prompt + reply + [5] * 11
+
+    at_once = StopStrings(["1", "2"], as_text)
+    prefill = prefill_of_turns(next_prompt, lookahead, stop_strings=at_once)
+    assert prefill == [6 * 31] + [6 * (12 + 11)] * 3
 
 
 def test_a_window_frees_the_pages_behind_it():
