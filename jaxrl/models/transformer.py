@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl.models.decoder_layer import DecoderLayer, LayerInputs, LayerOutputs
 from jaxrl.models.layers import Dimension, Hidden, Lora, Matrix, RMSNorm
 from jaxrl.models.operations import LayerCaches, Operations
-from jaxrl.models.scanning import Stretch, find_stretches, scan_layers
+from jaxrl.models.scanning import Scan, Stretch, find_stretches
 from jaxrl.models.spec import AttentionSpec, ModelSpec
 
 AllRoutes = Int[Array, "*batch expert_layers active"]
@@ -64,7 +64,7 @@ class Transformer(nnx.Module):
         dtype: DTypeLike,
         routes: AllRoutes | None = None,
         remat: bool = False,
-        scan: bool = False,
+        scan: Scan | None = None,
     ) -> Output:
         """Run the model.
 
@@ -76,8 +76,8 @@ class Transformer(nnx.Module):
             dtype: The type of the activations.
             routes: The experts to replay. A negative number leaves the choice to the router.
             remat: Whether the backward pass computes each layer again, to save memory.
-            scan: Whether to scan over the repeating block of layers, which is then compiled once.
-                It takes no caches, and its copy of the parameters is too slow for decoding or CPUs.
+            scan: Runs a repeating block of layers, which is then compiled once. It takes no
+                caches, and its copies of the parameters are too slow for decoding or CPUs.
         """
         spec = self.spec
         x = self.embed_tokens.embed(tokens).astype(dtype)
@@ -108,13 +108,12 @@ class Transformer(nnx.Module):
         run_layer = jax.jit(jax.checkpoint(run) if remat else run)
         one_by_one = (Stretch(index, period=1, repeats=1) for index in range(len(spec.layers)))
         for stretch in find_stretches(spec.layers) if scan else one_by_one:
-            layers = [self.layers[index] for index in stretch.layers]
             inputs = [inputs_of(index) for index in stretch.layers]
-            if stretch.repeats > 1:
-                x, scanned = scan_layers(run_layer, layers, x, inputs, stretch.period)
+            if scan and stretch.repeats > 1:
+                x, scanned = scan(stretch, jax.jit(run), x, inputs)
                 outputs += scanned
             else:
-                x, output = run_layer(layers[0], x, inputs[0])
+                x, output = run_layer(self.layers[stretch.start], x, inputs[0])
                 outputs.append(output)
                 if caches is not None:
                     caches[stretch.start] = output.cache

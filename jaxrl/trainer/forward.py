@@ -1,6 +1,7 @@
 """What the trainer runs on the devices: a packed micro-batch, forward and backward."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,18 @@ from jaxrl.models.network import Network, Params
 from jaxrl.trainer.batch import MicroBatch
 from jaxrl.trainer.loss import LossInputs, Metrics, PerToken, TracedLoss
 from jaxrl.trainer.operations import TrainerOperations
+from jaxrl.trainer.scanning import LayerScan
 from jaxrl.trainer.sizes import BatchShape
+
+
+class _Result(NamedTuple):
+    """What a forward pass gives."""
+
+    logprobs: PerToken
+    """The log-probability of each target that has a loss; else 0, like `entropy`."""
+    entropy: PerToken
+    handed_on: Params
+    """See `scanning.py`."""
 
 
 class TrainerPrograms:
@@ -46,8 +58,7 @@ class TrainerPrograms:
 
         def forward_only(shape: BatchShape, params: Params, batch: MicroBatch) -> PerToken:
             with true_precision(mesh, dtype):
-                logprobs, _ = self._forward(shape, params, batch, with_entropy=False)
-            return logprobs
+                return self._forward(shape, params, batch, with_entropy=False).logprobs
 
         by_param = network.only_trained(network.shardings(mesh))
         everywhere = replicated(mesh)
@@ -70,27 +81,32 @@ class TrainerPrograms:
     ) -> tuple[Params, Metrics, PerToken]:
         """Add a micro-batch's gradient to `gradients`. Also give its metrics and its logprobs."""
 
-        def total_loss(trained: Params) -> tuple[Array, tuple[Metrics, PerToken]]:
-            logprobs, entropy = self._forward(shape, params | trained, batch, loss.uses_entropy)
+        def total_loss(trained: Params) -> tuple[tuple[Array, Params], tuple[Metrics, PerToken]]:
+            result = self._forward(shape, params | trained, batch, loss.uses_entropy)
             inputs = LossInputs(
-                logprobs=logprobs,
-                entropy=entropy,
+                logprobs=result.logprobs,
+                entropy=result.entropy,
                 segment=batch.segment,
                 loss_mask=batch.loss_mask,
                 fields=batch.fields,
             )
             metrics = loss(inputs)
-            return metrics["loss"], (metrics, logprobs)
+            return (metrics["loss"], result.handed_on), (metrics, result.logprobs)
 
         with true_precision(self._mesh, self._dtype):
             trained = self._network.only_trained(params)
-            added, (metrics, logprobs) = jax.grad(total_loss, has_aux=True)(trained)
-        return jax.tree.map(jnp.add, gradients, added), metrics, logprobs
+            (total, handed_on), pull_back, outputs = jax.vjp(total_loss, trained, has_aux=True)
+            # The scan adds to these sums itself, a layer at a time.
+            (found,) = pull_back((jnp.ones_like(total), {name: gradients[name] for name in handed_on}))
+        sums = {
+            name: gradient if name in handed_on else gradients[name] + gradient
+            for name, gradient in found.items()
+        }
+        return sums, *outputs
 
     def _forward(
         self, shape: BatchShape, params: Params, batch: MicroBatch, with_entropy: bool
-    ) -> tuple[PerToken, PerToken]:
-        """The log-probability of each target that has a loss, and the entropy there; else 0."""
+    ) -> _Result:
         place = functools.partial(constrain, self._mesh)
         shards = batch_shards(self._mesh)
 
@@ -100,7 +116,15 @@ class TrainerPrograms:
 
         transformer = self._network.bind(params)
         operations = TrainerOperations(
-            mesh=self._mesh, kernels=self._kernels, shape=shape, batch=batch
+            spec=transformer.spec, mesh=self._mesh, kernels=self._kernels, shape=shape, batch=batch
+        )
+        scan = LayerScan(
+            network=self._network,
+            params=params,
+            mesh=self._mesh,
+            dtype=self._dtype,
+            remat=self._remat,
+            stacks=shape.stack_layers,
         )
         output = transformer(
             batch.tokens,
@@ -108,7 +132,7 @@ class TrainerPrograms:
             operations,
             dtype=self._dtype,
             remat=self._remat,
-            scan=shape.scan_layers,
+            scan=scan if shape.scan_layers else None,
         )
         # Each shard has the head, so that it is gathered once and its gradient is reduced once.
         head = transformer.head.astype(self._dtype)
@@ -122,4 +146,8 @@ class TrainerPrograms:
             chunk_tokens=shape.head_chunk_tokens,
             with_entropy=with_entropy,
         )
-        return logprobs.reshape(batch.tokens.shape), entropy.reshape(batch.tokens.shape)
+        return _Result(
+            logprobs=logprobs.reshape(batch.tokens.shape),
+            entropy=entropy.reshape(batch.tokens.shape),
+            handed_on=scan.handed_on,
+        )

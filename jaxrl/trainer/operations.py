@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array
 
-from jaxrl.distributed.mesh import Axes, constrain, sharding
+from jaxrl.distributed.mesh import Axes, constrain, platform, sharding
 from jaxrl.kernels.attention import AttentionOptions, PrefixMask
 from jaxrl.kernels.backends import Kernels
 from jaxrl.kernels.delta import DeltaInputs
 from jaxrl.kernels.experts import ExpertInputs
+from jaxrl.kernels.xla.packed_delta import Chunking, packed_delta
+from jaxrl.models.spec import ModelSpec
 from jaxrl.trainer.batch import MicroBatch
 from jaxrl.trainer.experts import sharded_experts
 from jaxrl.trainer.sizes import BatchShape
@@ -22,6 +24,7 @@ from jaxrl.trainer.sizes import BatchShape
 class TrainerOperations:
     """The `Operations` of one micro-batch. A token sees its prompt and its own response."""
 
+    spec: ModelSpec
     mesh: Mesh
     kernels: Kernels
     shape: BatchShape
@@ -43,11 +46,24 @@ class TrainerOperations:
             out_specs=by_head,
             check_vma=False,
         )
-        mask = PrefixMask(segment=self.batch.segment, parent=self.batch.parent)
-        return per_device(q, k, v, mask), None
+        return per_device(q, k, v, self._mask), None
 
     def recur(self, inputs: DeltaInputs, cache: None) -> tuple[Array, None]:
-        raise NotImplementedError
+        assert self.spec.delta_net is not None
+        key_dim = self.spec.delta_net.key_dim
+        chunking = Chunking.on(platform(self.mesh))
+        by_head = sharding(self.mesh, inputs.mixed.shape, ("batch", None, "heads", None)).spec
+        by_input = DeltaInputs(
+            mixed=by_head, conv=PartitionSpec(None, by_head[2]), log_decay=by_head, strength=by_head
+        )
+        per_device = jax.shard_map(
+            lambda inputs, mask: packed_delta(inputs, mask, key_dim, chunking),
+            mesh=self.mesh,
+            in_specs=(by_input, PartitionSpec(by_head[0])),
+            out_specs=by_head,
+            check_vma=False,
+        )
+        return per_device(inputs, self._mask), None
 
     def run_experts(self, inputs: ExpertInputs) -> Array:
         is_token = self.batch.segment[..., None] > 0
@@ -56,3 +72,7 @@ class TrainerOperations:
 
     def constrain(self, x: Array, axes: Axes) -> Array:
         return constrain(self.mesh, x, axes)
+
+    @property
+    def _mask(self) -> PrefixMask:
+        return PrefixMask(segment=self.batch.segment, parent=self.batch.parent)

@@ -52,7 +52,9 @@ class Optimizer:
             if limit is not None:
                 gradients = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
             updates, state = rule.update(gradients, state, params, rate)
-            return optax.apply_updates(params, updates), state
+            # A buffer's gradient is 0, but weight decay or noise would still move it.
+            buffers = {name: params[name] for name in params if network.param_specs[name].is_buffer}
+            return optax.apply_updates(params, updates) | buffers, state
 
         def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> Any:
             """A moment is sharded like its parameter. The compiler would replicate it."""
@@ -80,6 +82,7 @@ class _AdamW:
 
     def __init__(self, settings: OptimizerConfig, params: AbstractParams) -> None:
         self._adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
+        # Stacked experts are matrices, and so is a convolution, with a row for each channel.
         is_matrix = {name: len(param.shape) > 1 for name, param in params.items()}
         self._decay = optax.add_decayed_weights(settings.weight_decay, is_matrix)
         self.init = self._adam.init

@@ -51,6 +51,8 @@ class BatchShape:
     head_chunk_tokens: int
     """The positions whose logits exist at the same time."""
     scan_layers: bool
+    stack_layers: bool = False
+    """Whether a scan has room for a stacked copy of the layers. Otherwise it picks each in turn."""
 
 
 class BatchSizer:
@@ -116,7 +118,8 @@ class BatchSizer:
             rows_per_shard=rows,
             longest_sample=longest,
             head_chunk_tokens=min(round_up(rows * targets, 128), 512 if on_cpu else 1024),
-            scan_layers=not on_cpu and self._stacked_bytes() <= device_bytes(mesh) / 8,
+            scan_layers=not on_cpu,
+            stack_layers=not on_cpu and self._stacked_bytes() <= device_bytes(mesh) / 8,
         )
 
     def _fitting_tokens(self, row_tokens: int) -> int:
@@ -134,7 +137,7 @@ class BatchSizer:
         return int(_ACTIVATIONS_SHARE * shard_bytes / token_bytes)
 
     def _stacked_bytes(self) -> float:
-        """A scan compiles far faster, but holds a stacked copy of the layers and their gradient."""
+        """A device's part of a stacked copy of the layers and of their gradient."""
         model = self._model
         numbers = model.network.size + model.network.count(model.network.trained)
         copies = model.mesh.shape["data"]

@@ -8,7 +8,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
+
+_SMALL_SIDE = 8
+"""Matrices up to this size are multiplied element by element, which the compiler fuses."""
+
+Square = Float[Array, "*heads tokens tokens"]
 
 
 class Chunk(NamedTuple):
@@ -42,19 +47,13 @@ def prepare_chunks(
     k = jnp.moveaxis(k, -3, -2)[..., None, :, :]
     v = jnp.moveaxis(v, -4, -2)
     strength = jnp.moveaxis(strength, -3, -1)[..., None]
-    total = jnp.moveaxis(log_decay, -3, -1).cumsum(axis=-1)[..., None]
-    tokens = total.shape[-2]
-    is_past = jnp.tri(tokens, dtype=bool)
-    between = jnp.exp(jnp.where(is_past, total - total.mT, -jnp.inf))
-    interference = jnp.tril(strength * between * (k @ k.mT), -1)
-    wanted = jnp.concatenate([strength * v, strength * jnp.exp(total) * k], axis=-1)
-    solved = jax.lax.linalg.triangular_solve(
-        interference, wanted, left_side=True, lower=True, unit_diagonal=True
-    )
-    values, readers = jnp.split(solved, [v.shape[-1]], axis=-1)
+    total = jnp.moveaxis(log_decay, -3, -1).cumsum(axis=-1)
+    between = decays_between(total, jnp.tri(total.shape[-1], dtype=bool))
+    total = total[..., None]
+    inverse = invert_unit_lower(strength * between * (k @ k.mT)) * strength.mT
     return Chunk(
-        values=values,
-        readers=readers,
+        values=inverse @ v,
+        readers=inverse @ (jnp.exp(total) * k),
         queries=q * jnp.exp(total),
         scores=between * (q @ k.mT),
         keys=k * jnp.exp(total[..., -1:, :] - total),
@@ -69,3 +68,39 @@ def advance(
     changes = chunk.values - chunk.readers @ matrix
     outputs = chunk.queries @ matrix + chunk.scores @ changes
     return chunk.decay[..., None, None] * matrix + chunk.keys.mT @ changes, outputs
+
+
+def decays_between(
+    total: Float[Array, "*heads tokens"], is_past: Bool[Array, "... tokens tokens"]
+) -> Square:
+    """The decay from each token in a token's past to that token, given the summed log decays."""
+    return jnp.exp(jnp.where(is_past, total[..., :, None] - total[..., None, :], -jnp.inf))
+
+
+@jax.custom_jvp
+def invert_unit_lower(matrix: Square) -> Square:
+    """The inverse of the matrix that has ones on its diagonal, and this one's entries below it.
+
+    It is made of the inverses of the two halves, in a few batched products on any device. A power
+    series would be shorter, but its terms grow to 1e18 where 64 tokens have the same key.
+    """
+    size = matrix.shape[-1]
+    if size == 1:
+        return jnp.ones_like(matrix)
+    half = (size + 1) // 2
+    even = jnp.pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, size % 2)] * 2)
+    first, second = invert_unit_lower(jnp.stack([even[..., :half, :half], even[..., half:, half:]]))
+    corner = -_exact_product(_exact_product(second, even[..., half:, :half]), first)
+    return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])[..., :size, :size]
+
+
+@invert_unit_lower.defjvp
+def _invert_jvp(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+    inverse = invert_unit_lower(*primals)
+    return inverse, -inverse @ jnp.tril(*tangents, -1) @ inverse
+
+
+def _exact_product(a: Square, b: Square) -> Square:
+    if a.shape[-1] <= _SMALL_SIDE:
+        return (a[..., None] * b[..., None, :, :]).sum(axis=-2)
+    return jnp.matmul(a, b, precision="highest")

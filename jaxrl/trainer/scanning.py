@@ -1,0 +1,173 @@
+"""Scan over a stretch of layers whose parameters are separate arrays.
+
+A scan compiles the repeating block once. If there is room for it, the scan runs over a stacked copy
+of the parameters. Otherwise each turn picks its layer's arrays by a switch, so that only a block's
+copy and gradient exist at a time.
+
+The gradient of picked parameters is added straight to the sums of earlier micro-batches. For that
+the scan hands the trained parameters on, unchanged, from turn to turn. The caller gives the sums as
+the cotangent of what was handed on, and gets the new sums as the cotangent of the parameters.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxrl.distributed.mesh import constrain
+from jaxrl.models.decoder_layer import LayerInputs, LayerOutputs
+from jaxrl.models.layers import Hidden
+from jaxrl.models.network import Network, Params
+from jaxrl.models.scanning import RunLayer, Stretch
+
+_MOST_BRANCHES = 8
+"""Each branch of a switch takes all the arrays, so a flat one would grow as the depth squared."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerScan:
+    """The `Scan` of one pass through the transformer.
+
+    Here a layer's parameters go by the names of the layer at its place in the stretch's first block.
+    """
+
+    network: Network
+    params: Params
+    mesh: Mesh
+    dtype: str
+    remat: bool
+    stacks: bool
+    """Whether to stack the parameters, and not pick them."""
+    handed_on: Params = field(default_factory=dict)
+    """After the pass, the trained parameters that were picked."""
+
+    def __call__(
+        self, stretch: Stretch, run_layer: RunLayer, x: Hidden, inputs: Sequence[LayerInputs]
+    ) -> tuple[Hidden, list[LayerOutputs]]:
+        period = stretch.period
+        names = [self._names(stretch.layers[place::period]) for place in range(period)]
+        trained = set(() if self.stacks else self.network.trained)
+
+        def run(place: int, x: Hidden, handed: list[Params], turn: Array, own: Any) -> Any:
+            stacked, routes, embedding = own
+            params = stacked
+            if not self.stacks:
+                constants = jax.lax.stop_gradient(self._values(names[place]))
+                params = self._pick(turn, constants)
+                tapped, handed = _tap(turn, {name: params[name] for name in handed[0]}, handed)
+                params = {name: self._shard(name, value) for name, value in (params | tapped).items()}
+            layer = self.network.bind(self.params | params).layers[stretch.start + place]
+            # Layers that are alike have the same rotation, and borrow from the same layer.
+            x, output = run_layer(layer, x, inputs[place]._replace(routes=routes, embedding=embedding))
+            return x, handed, output
+
+        def step(carry: Any, sliced: Any) -> Any:
+            x, handed = carry
+            turn, own = sliced
+            outputs = []
+            for place in range(period):
+                run_place = self._checkpointed(functools.partial(run, place))
+                x, handed[place], output = run_place(x, handed[place], turn, own[place])
+                outputs.append(output)
+            return (x, handed), outputs
+
+        own = []
+        for place in range(period):
+            layers = zip(self._values(names[place]), inputs[place::period], strict=True)
+            by_layer = [
+                (self._cast(params) if self.stacks else None, given.routes, given.embedding)
+                for params, given in layers
+            ]
+            own.append(jax.tree.map(lambda *arrays: jnp.stack(arrays), *by_layer))
+        picked = [
+            [{alias: name for alias, name in layer.items() if name in trained} for layer in layers]
+            for layers in names
+        ]
+        turns = jnp.arange(stretch.repeats)
+        (x, handed), outputs = jax.lax.scan(step, (x, self._values(picked)), (turns, own))
+        self.handed_on.update(zip(jax.tree.leaves(picked), jax.tree.leaves(handed), strict=True))
+        return x, [
+            jax.tree.map(lambda array, turn=turn: array[turn], output)
+            for turn in range(stretch.repeats)
+            for output in outputs
+        ]
+
+    def _names(self, layers: range) -> list[dict[str, str]]:
+        """For each of these like layers, its parameters' names by those of the first."""
+        first = f"model.layers.{layers[0]}."
+        aliases = [name for name in self.params if name.startswith(first)]
+        return [
+            {alias: alias.replace(first, f"model.layers.{index}.") for alias in aliases}
+            for index in layers
+        ]
+
+    def _values(self, names: Any) -> Any:
+        return jax.tree.map(self.params.__getitem__, names)
+
+    def _cast(self, params: Params) -> Params:
+        specs = self.network.param_specs
+        return {name: value.astype(specs[name].dtype(self.dtype)) for name, value in params.items()}
+
+    def _shard(self, name: str, value: Array) -> Array:
+        """This shards the gradient too, which is so reduced before the switch that adds it."""
+        return constrain(self.mesh, value, self.network.param_specs[name].axes)
+
+    def _pick(self, turn: Array, layers: list[Params]) -> Params:
+        """`layers[turn]`, in the compute type."""
+        if len(layers) == 1:
+            return self._cast(layers[0])
+        size = math.ceil(len(layers) / _MOST_BRANCHES)
+        branches = [
+            functools.partial(self._pick, turn - start, layers[start : start + size])
+            for start in range(0, len(layers), size)
+        ]
+        return jax.lax.switch(turn // size, branches)
+
+    def _checkpointed(self, run: Any) -> Any:
+        """With or without `remat`, the backward pass picks the parameters again."""
+        if self.remat:
+            return jax.checkpoint(run)
+        if self.stacks:
+            return run
+        return jax.checkpoint(run, prevent_cse=False, policy=_is_no_copy)
+
+
+def _is_no_copy(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive not in (jax.lax.convert_element_type_p, jax.lax.sharding_constraint_p)
+
+
+@jax.custom_vjp
+def _tap(turn: Array, picked: Params, layers: list[Params]) -> tuple[Params, list[Params]]:
+    """Change nothing, but tell differentiation that `picked` is `layers[turn]`."""
+    return picked, layers
+
+
+def _tap_forward(turn: Array, picked: Params, layers: list[Params]) -> tuple[Any, Array]:
+    return (picked, layers), turn
+
+
+def _tap_backward(turn: Array, cotangents: tuple[Params, list[Params]]) -> tuple[Any, ...]:
+    return None, None, _add_at(turn, *cotangents)
+
+
+_tap.defvjp(_tap_forward, _tap_backward)
+
+
+def _add_at(turn: Array, gradient: Params, sums: list[Params]) -> list[Params]:
+    """The sums, with `gradient` added to `sums[turn]`."""
+    if len(sums) == 1:
+        return [jax.tree.map(jnp.add, sums[0], gradient)]
+    size = math.ceil(len(sums) / _MOST_BRANCHES)
+
+    def add_from(start: int) -> list[Params]:
+        end = start + size
+        return [*sums[:start], *_add_at(turn - start, gradient, sums[start:end]), *sums[end:]]
+
+    branches = [functools.partial(add_from, start) for start in range(0, len(sums), size)]
+    return jax.lax.switch(turn // size, branches)
