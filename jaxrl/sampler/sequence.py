@@ -43,6 +43,8 @@ class Request:
     params: SamplingParams
     reply: Tokens[int] = ()
     """The tokens that a half-sampled reply has already."""
+    routes: np.ndarray | None = None
+    """The experts of the first positions of the prompt and the reply, which are then replayed."""
     budget: int | None = None
     """If set, the reply pauses after this many more tokens, and a later request goes on with it."""
     group: int | None = None
@@ -66,6 +68,8 @@ class Output:
     """Named arrays with an entry for each token, as in a `Trajectory`."""
     stop_reason: StopReason | None
     """None if the reply is not finished."""
+    routes: np.ndarray | None = None
+    """In a request's last output, the experts of all its positions, as in a `Completion`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +84,12 @@ class Completion:
     """The response as text, without the stop token."""
     stop_reason: StopReason
     """`stop` for a stop token or a stop string, and `length` for the limit on tokens."""
+    routes: np.ndarray | None = None
+    """The experts of the prompt's and the response's tokens, but for the last, which is not read.
+
+    The shape is [positions, expert layers, active experts]. It is None for a dense model, and
+    without `model.replay_routing`.
+    """
 
 
 class Sequence:
