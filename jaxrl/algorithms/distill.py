@@ -36,7 +36,7 @@ class Distillation(PolicyGradient):
 
     def add_frozen_logprobs(self, minibatch: Minibatch) -> None:
         super().add_frozen_logprobs(minibatch)
-        minibatch.set_field("teacher_logprobs", self._teacher.forward(minibatch.sequences))
+        minibatch.add_logprobs_of(self._teacher, "teacher_logprobs")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl.algorithms.sequences import train_sequences
 from jaxrl.config.resolve import ResolvedAlgorithm, ResolvedConfig
 from jaxrl.distributed.randomness import Purpose, root_key
+from jaxrl.trainer.routes import LOAD_MAX, ROUTE_MISMATCH
 from jaxrl.trainer.sequence import TrainSequence
 from jaxrl.trainer.trainer import Trainer
 from jaxrl.types import Group, Trajectory, all_trajectories
@@ -33,6 +34,14 @@ class Minibatch:
         """Give each sequence its value of a field."""
         for sequence, value in zip(self.sequences, values, strict=True):
             sequence.fields[name] = value
+
+    def add_logprobs_of(self, frozen: Trainer, name: str) -> None:
+        """Make a field of a reference's or a teacher's log-probabilities.
+
+        Such a model uses its own routers: the routes are the policy's choice, and no part of it.
+        """
+        sequences = [replace(sequence, routes=None) for sequence in self.sequences]
+        self.set_field(name, frozen.forward(sequences))
 
     def keep_old_logprobs(self, logprobs: Sequence[np.ndarray]) -> None:
         """Make these the `old_logprobs`, unless the minibatch has some already."""
@@ -93,7 +102,7 @@ def _minibatch(
 
 
 class UpdateLog:
-    """Collects the results of a step's updates, and makes the `train/` metrics of them."""
+    """Collects the results of a step's updates, and makes the step's metrics of them."""
 
     def __init__(self) -> None:
         self._results: list[dict[str, float]] = []
@@ -116,6 +125,9 @@ class UpdateLog:
         }
         for name in token_means:  # An update with no sequence has none of the loss's metrics.
             metrics[f"train/{name}"] = sum(x.get(name, 0) for x in results) / self._tokens
+        for name in (LOAD_MAX, ROUTE_MISMATCH):
+            if values := [result[name] for result in results if name in result]:
+                metrics[name] = statistics.fmean(values)
         return metrics
 
     def off_policy_metrics(self) -> dict[str, float]:

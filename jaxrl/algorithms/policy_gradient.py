@@ -107,7 +107,7 @@ class PolicyGradient:
 
     def add_frozen_logprobs(self, minibatch: Minibatch) -> None:
         if self._reference:
-            minibatch.set_field("ref_logprobs", self._reference.forward(minibatch.sequences))
+            minibatch.add_logprobs_of(self._reference, "ref_logprobs")
 
 
 def group_advantages(rewards: np.ndarray, kind: str) -> np.ndarray:

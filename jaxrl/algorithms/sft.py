@@ -37,7 +37,7 @@ class SupervisedFineTuning:
         minibatches = split_minibatches(groups, self._config, trainer.version, keep_all=True)
         if self._reference:
             for minibatch in minibatches:
-                minibatch.set_field("ref_logprobs", self._reference.forward(minibatch.sequences))
+                minibatch.add_logprobs_of(self._reference, "ref_logprobs")
 
         log = UpdateLog()
         for minibatch in minibatches * self._config.optimizer.passes_per_step:

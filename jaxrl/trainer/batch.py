@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl.trainer.routes import PackedRoutes, RouteType
 from jaxrl.trainer.sequence import CheckedSequence, FieldType
 from jaxrl.trainer.sizes import BatchShape
 
@@ -29,6 +30,8 @@ class MicroBatch(NamedTuple):
     targets: Any
     loss_mask: Any
     fields: dict[str, Any]
+    routes: PackedRoutes | None
+    """None in a dense model."""
 
 
 class Place(NamedTuple):
@@ -45,6 +48,8 @@ class PrefixGroup:
 
     prompt_tokens: np.ndarray
     positions: int
+    is_repeat: bool
+    """Whether an earlier group has the same prompt."""
     members: list[int] = field(default_factory=list)
 
 
@@ -75,11 +80,12 @@ def micro_batches(
     shape: BatchShape,
     shards: int,
     types: Mapping[str, FieldType],
+    route_type: RouteType | None = None,
 ) -> Iterator[tuple[MicroBatch, list[Place]]]:
     """Deal the rows to the shards in turn, with those of the fields that are in `types`."""
     size = shards * shape.rows_per_shard
     for start in range(0, len(rows), size):
-        batch = empty_batch(shape, shards, types)
+        batch = empty_batch(shape, shards, types, route_type)
         places = []
         for number, groups in enumerate(rows[start : start + size]):
             turn, shard = divmod(number, shards)
@@ -87,7 +93,9 @@ def micro_batches(
         yield batch, places
 
 
-def empty_batch(shape: BatchShape, shards: int, types: Mapping[str, FieldType]) -> MicroBatch:
+def empty_batch(
+    shape: BatchShape, shards: int, types: Mapping[str, FieldType], route_type: RouteType | None
+) -> MicroBatch:
     size = (shards * shape.rows_per_shard, shape.row_tokens)
     return MicroBatch(
         tokens=np.zeros(size, np.int32),
@@ -97,6 +105,7 @@ def empty_batch(shape: BatchShape, shards: int, types: Mapping[str, FieldType]) 
         targets=np.zeros(size, np.int32),
         loss_mask=np.zeros(size, bool),
         fields={name: np.zeros(size + kind.shape, kind.dtype) for name, kind in types.items()},
+        routes=PackedRoutes.empty(size, route_type) if route_type else None,
     )
 
 
@@ -105,7 +114,7 @@ def _prefix_groups(sequences: Sequence[CheckedSequence], row_tokens: int) -> lis
     by_prompt = defaultdict(list)
     for index, sequence in enumerate(sequences):
         if sequence.loss_mask.any():
-            by_prompt[sequence.prompt_tokens.tobytes()].append(index)
+            by_prompt[sequence.prompt_key].append(index)
     all_groups = []
     for indices in by_prompt.values():
         prompt = sequences[indices[0]].prompt_tokens
@@ -115,7 +124,9 @@ def _prefix_groups(sequences: Sequence[CheckedSequence], row_tokens: int) -> lis
             fitting = (group for group in groups if group.positions + length <= row_tokens)
             group = next(fitting, None)
             if group is None:
-                group = PrefixGroup(prompt_tokens=prompt, positions=len(prompt) - 1)
+                group = PrefixGroup(
+                    prompt_tokens=prompt, positions=len(prompt) - 1, is_repeat=bool(groups)
+                )
                 groups.append(group)
             group.members.append(index)
             group.positions += length
@@ -129,25 +140,33 @@ def _fill_row(
     end = 0
     segment = 0
 
-    def append(tokens: np.ndarray, first_position: int, parent: int) -> slice:
+    def append(
+        sequence: CheckedSequence, positions: slice, parent: int, is_repeat: bool = False
+    ) -> slice:
         nonlocal end, segment
+        tokens = np.concatenate([sequence.prompt_tokens, sequence.tokens])[positions]
         span = slice(end, end + len(tokens))
         end = span.stop
         segment += 1
         batch.tokens[row, span] = tokens
-        batch.positions[row, span] = first_position + np.arange(len(tokens))
+        batch.positions[row, span] = positions.start + np.arange(len(tokens))
         batch.segment[row, span] = segment
         batch.parent[row, span] = parent
+        if batch.routes is not None:
+            batch.routes.is_counted[row, span] = not is_repeat
+            if sequence.routes is not None:
+                batch.routes.routes[row, span] = sequence.routes[positions]
+                batch.routes.is_replayed[row, span] = True
         return span
 
     places = []
     for group in groups:
-        prompt = group.prompt_tokens
+        shared = len(group.prompt_tokens) - 1
         parent = segment + 1
-        append(prompt[:-1], 0, parent)
+        append(sequences[group.members[0]], slice(0, shared), parent, group.is_repeat)
         for index in group.members:
             sequence = sequences[index]
-            span = append(np.append(prompt[-1], sequence.tokens[:-1]), len(prompt) - 1, parent)
+            span = append(sequence, slice(shared, sequence.positions), parent)
             batch.targets[row, span] = sequence.tokens
             batch.loss_mask[row, span] = sequence.loss_mask
             for name, values in batch.fields.items():

@@ -12,9 +12,11 @@ from jaxrl.distributed.mesh import batch_shards, constrain, replicated, true_pre
 from jaxrl.kernels.backends import Kernels
 from jaxrl.kernels.logprobs import Distribution, target_logprobs
 from jaxrl.models.network import Network, Params
+from jaxrl.models.transformer import AllRoutes
 from jaxrl.trainer.batch import MicroBatch
 from jaxrl.trainer.loss import LossInputs, Metrics, PerToken, TracedLoss
 from jaxrl.trainer.operations import TrainerOperations
+from jaxrl.trainer.routes import RouteCounts
 from jaxrl.trainer.scanning import LayerScan
 from jaxrl.trainer.sizes import BatchShape
 
@@ -25,8 +27,17 @@ class _Result(NamedTuple):
     logprobs: PerToken
     """The log-probability of each target that has a loss; else 0, like `entropy`."""
     entropy: PerToken
+    own_routes: AllRoutes | None
     handed_on: Params
     """See `scanning.py`."""
+
+
+class Report(NamedTuple):
+    """What a backward pass gives beside the gradient."""
+
+    metrics: Metrics
+    logprobs: PerToken
+    route_counts: RouteCounts | None
 
 
 class TrainerPrograms:
@@ -66,7 +77,7 @@ class TrainerPrograms:
         self.logprobs = jax.jit(forward_only, out_shardings=everywhere, static_argnums=0)
         self.accumulate = jax.jit(
             self._accumulate,
-            out_shardings=(by_param, everywhere, everywhere),
+            out_shardings=(by_param, everywhere),
             static_argnums=0,
             donate_argnums=2,
         )
@@ -78,10 +89,10 @@ class TrainerPrograms:
         gradients: Params,
         batch: MicroBatch,
         loss: TracedLoss,
-    ) -> tuple[Params, Metrics, PerToken]:
-        """Add a micro-batch's gradient to `gradients`. Also give its metrics and its logprobs."""
+    ) -> tuple[Params, Report]:
+        """Add a micro-batch's gradient to `gradients`."""
 
-        def total_loss(trained: Params) -> tuple[tuple[Array, Params], tuple[Metrics, PerToken]]:
+        def total_loss(trained: Params) -> tuple[tuple[Array, Params], Report]:
             result = self._forward(shape, params | trained, batch, loss.uses_entropy)
             inputs = LossInputs(
                 logprobs=result.logprobs,
@@ -91,18 +102,27 @@ class TrainerPrograms:
                 fields=batch.fields,
             )
             metrics = loss(inputs)
-            return (metrics["loss"], result.handed_on), (metrics, result.logprobs)
+            counts = None
+            if batch.routes is not None:
+                experts = self._network.spec.experts
+                assert experts is not None
+                assert result.own_routes is not None
+                counts = batch.routes.tally(result.own_routes, experts.count)
+            report = Report(metrics=metrics, logprobs=result.logprobs, route_counts=counts)
+            return (metrics["loss"], result.handed_on), report
 
         with true_precision(self._mesh, self._dtype):
             trained = self._network.only_trained(params)
-            (total, handed_on), pull_back, outputs = jax.vjp(total_loss, trained, has_aux=True)
+            (total, handed_on), pull_back, report = jax.vjp(total_loss, trained, has_aux=True)
             # The scan adds to these sums itself, a layer at a time.
-            (found,) = pull_back((jnp.ones_like(total), {name: gradients[name] for name in handed_on}))
+            (found,) = pull_back(
+                (jnp.ones_like(total), {name: gradients[name] for name in handed_on})
+            )
         sums = {
             name: gradient if name in handed_on else gradients[name] + gradient
             for name, gradient in found.items()
         }
-        return sums, *outputs
+        return sums, report
 
     def _forward(
         self, shape: BatchShape, params: Params, batch: MicroBatch, with_entropy: bool
@@ -131,6 +151,7 @@ class TrainerPrograms:
             batch.positions,
             operations,
             dtype=self._dtype,
+            routes=None if batch.routes is None else batch.routes.to_replay(),
             remat=self._remat,
             scan=scan if shape.scan_layers else None,
         )
@@ -149,5 +170,6 @@ class TrainerPrograms:
         return _Result(
             logprobs=logprobs.reshape(batch.tokens.shape),
             entropy=entropy.reshape(batch.tokens.shape),
+            own_routes=output.routes,
             handed_on=scan.handed_on,
         )

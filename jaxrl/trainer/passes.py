@@ -10,6 +10,7 @@ from jax.profiler import TraceAnnotation
 from jaxrl.distributed.mesh import batch_sharding, batch_shards, put_batch
 from jaxrl.models.model import Model
 from jaxrl.trainer.batch import MicroBatch, Place, empty_batch, micro_batches, pack
+from jaxrl.trainer.routes import route_type
 from jaxrl.trainer.sequence import CheckedSequence, FieldType
 from jaxrl.trainer.sizes import BatchShape
 
@@ -49,7 +50,14 @@ class PackedSequences:
                 results[place.sequence_index][:] = on_host[place.row, place.span]
 
         running = None
-        batches = micro_batches(self._sequences, self._rows, self.shape, batch_shards(mesh), types)
+        batches = micro_batches(
+            self._sequences,
+            self._rows,
+            self.shape,
+            batch_shards(mesh),
+            types,
+            route_type(self._model.spec),
+        )
         for batch, places in batches:
             launched = (one_pass(put_batch(mesh, batch)), places)
             if running:
@@ -73,4 +81,5 @@ def abstract_batch(model: Model, shape: BatchShape, types: Mapping[str, FieldTyp
         target = batch_sharding(model.mesh, array.shape)
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=target)
 
-    return jax.tree.map(describe, empty_batch(shape, batch_shards(model.mesh), types))
+    batch = empty_batch(shape, batch_shards(model.mesh), types, route_type(model.spec))
+    return jax.tree.map(describe, batch)

@@ -1,5 +1,6 @@
 """The trainer's input: a sequence of tokens, with the per-token data that a loss reads."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxrl.errors import InputError
 from jaxrl.models.model import Model
+from jaxrl.trainer.routes import check_routes
 
 Tokens = Sequence[int] | np.ndarray
 
@@ -25,6 +27,12 @@ class TrainSequence:
     """Named numbers for the loss: an array with an entry for each token, or one value for all."""
     loss_mask: Sequence[bool] | np.ndarray | None = None
     """False for the tokens that are read but have no loss, such as a tool's result."""
+    routes: np.ndarray | None = None
+    """In a mixture of experts, the experts to replay, as a sample's `routes` has them.
+
+    The shape is [positions, expert layers, active experts], and every token of prompt and response
+    but the last has a position. With None, the routers choose.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +43,17 @@ class CheckedSequence:
     tokens: np.ndarray
     fields: dict[str, np.ndarray]
     loss_mask: np.ndarray
+    routes: np.ndarray | None
+
+    @functools.cached_property
+    def prompt_key(self) -> tuple[bytes, bytes]:
+        """It is equal for sequences that can share their prompt: tokens and routes must agree.
+
+        The prompt's last token is not shared, so its routes may differ.
+        """
+        shared = len(self.prompt_tokens) - 1
+        routes = b"" if self.routes is None else self.routes[:shared].tobytes()
+        return self.prompt_tokens.tobytes(), routes
 
     @property
     def positions(self) -> int:
@@ -102,8 +121,15 @@ def _checked(model: Model, sequence: TrainSequence, where: str) -> CheckedSequen
     mask = _per_token(given_mask, len(tokens), f"{where}.loss_mask")
     if mask.ndim > 1 or (mask != mask.astype(bool)).any():
         raise InputError(f"{where}.loss_mask must hold True or False; put weights in a field.")
+    routes = sequence.routes
+    if routes is not None:
+        routes = check_routes(model.spec, routes, len(prompt) + len(tokens) - 1, f"{where}.routes")
     return CheckedSequence(
-        prompt_tokens=prompt, tokens=tokens, fields=fields, loss_mask=mask.astype(bool)
+        prompt_tokens=prompt,
+        tokens=tokens,
+        fields=fields,
+        loss_mask=mask.astype(bool),
+        routes=routes,
     )
 
 

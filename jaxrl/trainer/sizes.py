@@ -154,7 +154,7 @@ def check_budget(budget: int | None, longest_positions: int) -> None:
 
 def _demand_of(sequences: Sequence[CheckedSequence]) -> BatchDemand:
     """The demand of one call, rounded up so that similar calls share a shape."""
-    group_sizes = Counter(sequence.prompt_tokens.tobytes() for sequence in sequences)
+    group_sizes = Counter(sequence.prompt_key for sequence in sequences)
     response = _bucket(max(len(sequence.tokens) for sequence in sequences), least=16)
     longest = _bucket(max(sequence.positions for sequence in sequences) + 1, least=32)
     prompt = _bucket(max(len(sequence.prompt_tokens) for sequence in sequences), least=16)

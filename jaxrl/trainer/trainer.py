@@ -27,6 +27,7 @@ from jaxrl.trainer.forward import TrainerPrograms
 from jaxrl.trainer.loss import LossFunction, StaticLoss, merge_metrics, trace_loss
 from jaxrl.trainer.optimizer import Optimizer, scheduled_rate
 from jaxrl.trainer.passes import PackedSequences, abstract_batch, global_shape
+from jaxrl.trainer.routes import route_metrics
 from jaxrl.trainer.sequence import TrainSequence, check_sequences, field_types
 from jaxrl.trainer.sizes import BatchDemand, BatchShape, BatchSizer
 from jaxrl.trainer.state import TrainState, find_state, restore_state, save_state, starting_state
@@ -117,6 +118,7 @@ class Trainer:
         `loss_fn(outputs, fields)` gives a loss for each token. The result has their sum as `loss`.
         If `loss_fn` also gives a dict of per-token metrics, the result has the sum of each, or its
         maximum if the name ends in `_max`. With `return_logprobs` it has what `forward` gives too.
+        For a mixture of experts it has `moe/load_max` and `moe/route_mismatch`.
         """
         self._require_optimizer("forward_backward")
         checked = check_sequences(self.model, sequences)
@@ -132,14 +134,17 @@ class Trainer:
             self.model.make_room()
             self._gradients = self._programs.zero_gradients()
         metrics_by_batch = []
+        route_counts = []
 
         def accumulate(batch: MicroBatch) -> jax.Array:
             """Run the model, differentiate the loss, and add to the gradient; see forward.py."""
-            self._gradients, metrics, logprobs = self._programs.accumulate(
+            self._gradients, report = self._programs.accumulate(
                 packed.shape, params, self._gradients, batch, loss
             )
-            metrics_by_batch.append(metrics)
-            return logprobs
+            metrics_by_batch.append(report.metrics)
+            if report.route_counts is not None:
+                route_counts.append(report.route_counts)
+            return report.logprobs
 
         try:
             with TraceAnnotation("gradient"):
@@ -150,6 +155,9 @@ class Trainer:
         self.flops += self.model.network.passes_per_gradient * packed.forward_flops
         metrics: dict[str, Any] = merge_metrics(jax.device_get(metrics_by_batch))
         self._loss += metrics["loss"]
+        if route_counts:
+            replay_routing = self.model.settings.replay_routing
+            metrics |= route_metrics(jax.device_get(route_counts), replay_routing)
         return metrics | ({"logprobs": logprobs} if return_logprobs else {})
 
     def optim_step(self, learning_rate: float | None = None) -> dict[str, float]:
