@@ -99,35 +99,38 @@ def test_the_kernels_multiply_at_most_1_3_times_the_active_flops(monkeypatch, to
     run(routes)
     jax.effects_barrier()
     assert len(flops) == 6
-    print(sum(flops) / (3 * 2 * routes.size * EXPERT_NUMBERS)) # DROP
     assert 1 <= sum(flops) / (3 * 2 * routes.size * EXPERT_NUMBERS) <= 1.3
 
 
 @pytest.mark.usefixtures("gpu_compiler")
-@pytest.mark.parametrize(("trained", "calls"), [(4, 6), (2, 4)], ids=["all weights", "frozen"])
+@pytest.mark.parametrize(
+    ("trained", "calls"),
+    [(4, 6), pytest.param(2, 4, marks=pytest.mark.slow)],
+    ids=["all weights", "frozen"],
+)
 def test_those_kernels_are_all_the_products_of_a_compiled_layer(trained, calls):
     text = compile_layer(16384, trained=trained).as_text()
     assert kernel_calls(text) == calls
-    assert " scatter(" not in text
+    # XLA inverts a permutation by a scatter. No other may occur, as it would add in no fixed order.
+    assert all("unique_indices=true" in line for line in re.findall(r" scatter\(.*", text))
 
 
 @pytest.mark.usefixtures("gpu_compiler")
 @pytest.mark.parametrize("kernel", [hopper_experts(), xla_experts], ids=["hopper", "xla"])
 def test_decoding_never_waits_for_the_host(kernel):
     compiled = compile_layer(64, kernel=kernel)
-    print(compiled.memory_analysis().temp_size_in_bytes/GIB) # DROP
     assert open_loops(compiled.as_text()) == 0
     assert conditionals(compiled.as_text()) == 0
     assert compiled.memory_analysis().temp_size_in_bytes < EXPERTS * EXPERT_NUMBERS
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("gpu_compiler")
 def test_tokens_travel_in_memory_that_follows_the_usual_load_and_weights_are_gathered_cast():
     compiled = compile_layer(16384, gpus=16, trained=4, expert=8)
     text = compiled.as_text()
     assert kernel_calls(text) == 7  # The backward pass repeats the first product.
     # If all 8 devices sent all their routes to one, their rows alone would take 4 GiB.
-    print(compiled.memory_analysis().temp_size_in_bytes/GIB) # DROP
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * GIB
     collectives = find_collectives(text, open_loop_turns=1)
     gathered = sum(x.result_bytes for x in collectives if x.kind == "all-gather")

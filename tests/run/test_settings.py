@@ -83,6 +83,10 @@ def layout(changes, _):
         )
 
 
+def layout_of_experts(changes, folder):
+    return layout(changes | tiny.save_config("qwen3_moe", folder), folder)
+
+
 def trained_shapes(changes, _):
     with built(changes) as parts:
         return {name: x.shape for name, x in parts.engine.trainer.model.abstract_trained.items()}
@@ -293,6 +297,7 @@ CASES = {
     "mesh.data": Case(layout, 2),
     "mesh.fsdp": Case(layout, 2, {"mesh__data": -1}),
     "mesh.tensor": Case(layout, 2),
+    "mesh.expert": Case(layout_of_experts, 2),
     "mesh.sampler_tensor": Case(layout, 2),
     "log.samples": Case(fake_run, False, RUN),
 }
