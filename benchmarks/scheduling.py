@@ -22,7 +22,8 @@ from jaxrl.config.parse import parse
 from jaxrl.plan.topology import pod_devices
 from jaxrl.plan.workload import Workload as PlannedWork
 from jaxrl.sampler.batches import DecodeBatch, lay_out
-from jaxrl.sampler.scheduler import Decoded, Schedule, Scheduler
+from jaxrl.sampler.schedule import Decoded, Schedule
+from jaxrl.sampler.scheduler import Scheduler
 from jaxrl.sampler.sequence import Request, SamplingParams
 from jaxrl.sampler.sizes import SamplerSizes
 from jaxrl.types import TokenCounts

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxrl.sampler.prefix_runs import SHARED_LEVELS, Run, cut_runs, split_by_sharing
 from jaxrl.sampler.sampling import RowParams
-from jaxrl.sampler.scheduler import Extension, Row, Schedule
-from jaxrl.sampler.sizes import SamplerSizes
+from jaxrl.sampler.schedule import Extension, Row, Schedule
+from jaxrl.sampler.sizes import RouteSizes, SamplerSizes
 from jaxrl.sampler.state_layout import state_blocks, state_rows
 
 Array = Any
@@ -48,6 +48,13 @@ class PageAccess(NamedTuple):
     reads: tuple[RunLayout, ...]
 
 
+class Replay(NamedTuple):
+    """The routes that some tokens of a batch must take."""
+
+    routes: Int[Array, "batch routes"]
+    is_given: Bool[Array, " batch"]
+
+
 class ExtendBatch(NamedTuple):
     """Runs of known tokens, packed end to end."""
 
@@ -57,6 +64,8 @@ class ExtendBatch(NamedTuple):
     access: list[PageAccess]
     states: Any
     """The `StateBlocks`, or None for a model without linear layers."""
+    replay: Replay | None
+    """None if no routes are kept."""
 
 
 class CopyBatch(NamedTuple):
@@ -80,6 +89,8 @@ class DecodeBatch(NamedTuple):
     access: list[PageAccess]
     states: Any
     """The `StateRows`, or None for a model without linear layers."""
+    replay: Replay | None
+    """For the first step: a prompt's last token has routes if an earlier turn went on from it."""
 
 
 class Dispatch(NamedTuple):
@@ -101,6 +112,16 @@ def lay_out(schedules: list[Schedule], sizes: SamplerSizes) -> Dispatch:
         ],
         decode=decode_batch([schedule.rows for schedule in schedules], sizes),
     )
+
+
+def without_padding(extends: list[ExtendBatch], results: list[Array], replicas: int) -> list[Array]:
+    """From results for each token of each batch, those of each replica's extensions in order."""
+    by_replica: list[list[Array]] = [[] for _ in range(replicas)]
+    for batch, result in zip(extends, results, strict=True):
+        parts = by_replica, np.split(batch.positions, replicas), np.split(result, replicas)
+        for own, positions, rows in zip(*parts, strict=True):
+            own.append(rows[positions >= 0])
+    return [np.concatenate(own) for own in by_replica]
 
 
 def copy_batch(copies: Sequence[list[tuple[int, int]]], sizes: SamplerSizes) -> CopyBatch:
@@ -298,7 +319,30 @@ def _decode_replica(
         ),
         access=access,
         states=sizes.states and state_rows(rows, width, sizes.states),
+        replay=sizes.routes and _decode_replay(rows, width, sizes.routes),
     )
+
+
+def _decode_replay(rows: list[Row], width: int, sizes: RouteSizes) -> Replay:
+    replay = Replay(routes=sizes.zeros(width), is_given=np.zeros(width, bool))
+    for index, row in enumerate(rows):
+        given = row.sequence.given_routes
+        if given is not None and row.position < len(given):
+            replay.routes[index] = given[row.position]
+            replay.is_given[index] = True
+    return replay
+
+
+def _extend_replay(chunk: list[Extension], width: int, sizes: RouteSizes) -> Replay:
+    replay = Replay(routes=sizes.zeros(width), is_given=np.zeros(width, bool))
+    first = 0
+    for extension in chunk:
+        assert extension.routes is not None
+        given = extension.routes[: len(extension.tokens)]
+        replay.routes[first : first + len(given)] = given
+        replay.is_given[first : first + len(given)] = True
+        first += len(extension.tokens)
+    return replay
 
 
 def _max_runs(width: int, sizes: SamplerSizes) -> int:
@@ -348,6 +392,7 @@ def _chunks(extensions: list[Extension], sizes: SamplerSizes) -> Iterator[list[E
                 tokens=rest.tokens[count:],
                 start=rest.start + count,
                 state=rest.state and rest.state._replace(source=rest.state.target),
+                routes=None if rest.routes is None else rest.routes[count:],
             )
     if chunk:
         yield chunk
@@ -361,6 +406,7 @@ def _extend_replica(chunk: list[Extension], width: int, sizes: SamplerSizes) -> 
         positions=_padded(positions, width, -1),
         access=[_extend_access(chunk, table, width, sizes) for table in range(len(sizes.windows))],
         states=sizes.states and state_blocks(chunk, width, sizes.states),
+        replay=sizes.routes and _extend_replay(chunk, width, sizes.routes),
     )
 
 

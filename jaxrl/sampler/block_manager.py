@@ -2,6 +2,7 @@
 
 It is pure bookkeeping. A page is found by a key that covers its tokens and all tokens before them,
 so a group's prompt, a common system prompt and an episode's history are shared in the same way.
+Where routes are kept, the "tokens" here are a `Sequence.content`, which covers their routes too.
 """
 
 import hashlib
@@ -83,6 +84,12 @@ class BlockManager:
         while gaps := [gap for t in windowed if (gap := self._last_gap(t, digests, count)) >= 0]:
             count = min(gaps)
         return count
+
+    def cached_tokens(self, tokens: array, digests: list[bytes]) -> int:
+        """How many of these tokens `allocate` would find."""
+        count = self.cached_pages(digests)
+        tail_tokens, _, _ = self._find_tail(tokens, digests, count)
+        return count * self._page_tokens + tail_tokens
 
     def allocate(self, tokens: array, length: int, spare_pages: int) -> Allocation | None:
         """Pages for `length` tokens that begin with `tokens`, if `spare_pages` then remain.

@@ -56,6 +56,25 @@ class Sampled(NamedTuple):
     stopped: Bool[Array, " batch"]
     fields: dict[str, Array]
     """By row and step, like `tokens`."""
+    routes: Int[Array, "batch steps routes"] | None
+    """The routers' choices for the token that each step read. None if no routes are kept."""
+
+
+class Results(NamedTuple):
+    """What the programs of one dispatch give."""
+
+    extended: list[Int[Array, "batch routes"] | None]
+    """The routers' choices in each `ExtendBatch`. None if no routes are kept."""
+    sampled: Sampled
+
+
+class _Pass(NamedTuple):
+    """What one forward pass gives."""
+
+    hidden: Array
+    cache: KVCache
+    linear: list[Any]
+    routes: Int[Array, "batch routes"] | None
 
 
 class ModelRunner:
@@ -101,7 +120,7 @@ class ModelRunner:
         states = kv_cache.abstract_states(network.spec, mesh, state_slots, dtype)
         self.abstract_state: Any = DeviceState(cache=cache, states=states, last_tokens=last_tokens)
         self._functions = {
-            ExtendBatch: self._jit(self._extend, results=None),
+            ExtendBatch: self._jit(self._extend, results=replicated(mesh)),
             CopyBatch: self._jit(self._copy_pages, results=None),
             DecodeBatch: self._jit(self._decode, results=replicated(mesh)),
         }
@@ -139,12 +158,17 @@ class ModelRunner:
 
     def launch(
         self, params: Params, state: DeviceState, dispatch: Dispatch
-    ) -> tuple[DeviceState, Sampled]:
+    ) -> tuple[DeviceState, Results]:
         """Start the programs of a dispatch, and return without waiting for them."""
+        extended = []
         with jax.profiler.TraceAnnotation("prefill"):
-            for batch in (*dispatch.extends, *dispatch.copies):
-                state, _ = self._run(params, state, batch)
-        return self._run(params, state, dispatch.decode)
+            for chunk in dispatch.extends:
+                state, routes = self._run(params, state, chunk)
+                extended.append(routes)
+            for copies in dispatch.copies:
+                state, _ = self._run(params, state, copies)
+        state, sampled = self._run(params, state, dispatch.decode)
+        return state, Results(extended=extended, sampled=sampled)
 
     def _empty_batches(self) -> dict[str, Any]:
         sizes = self.sizes
@@ -198,8 +222,8 @@ class ModelRunner:
         batch: ExtendBatch | DecodeBatch,
         tokens: Array,
         positions: Array,
-    ) -> tuple[Array, KVCache, list[Any]]:
-        """`linear` has the cache of each linear layer. The new caches follow the hidden states."""
+    ) -> _Pass:
+        """`linear` has the cache of each linear layer."""
         spec = self._network.spec
         layers = SamplerCaches(
             paged=PagedLayers(self.cache_spec, cache, batch.access, batch.positions, positions),
@@ -213,18 +237,33 @@ class ModelRunner:
             tensor_shards=self.mesh.shape["tensor"],
             is_live=positions >= 0,
         )
-        output = transformer(tokens, positions, operations, layers, dtype=self._dtype)
-        return output.hidden, layers.paged.cache, list(layers.linear.values())
+        sizes = self.sizes.routes
+        given = None
+        if sizes and batch.replay:
+            is_given = batch.replay.is_given & (positions == batch.positions)
+            given = jnp.where(is_given[:, None], batch.replay.routes.astype(jnp.int32), -1)
+            given = given.reshape(-1, sizes.layers, sizes.active)
+        output = transformer(tokens, positions, operations, layers, dtype=self._dtype, routes=given)
+        routes = None
+        if sizes and output.routes is not None:
+            routes = output.routes.reshape(-1, sizes.width).astype(sizes.dtype)
+        return _Pass(
+            hidden=output.hidden,
+            cache=layers.paged.cache,
+            linear=list(layers.linear.values()),
+            routes=routes,
+        )
 
     def _extend(
         self, params: Params, state: DeviceState, batch: ExtendBatch
-    ) -> tuple[DeviceState, None]:
+    ) -> tuple[DeviceState, Array | None]:
         kernel = self._kernels.paged.extend
         linear = [ExtendingLayer(pool=pool, blocks=batch.states) for pool in state.states]
-        _, cache, linear = self._forward(
+        result = self._forward(
             kernel, params, state.cache, linear, batch, batch.tokens, batch.positions
         )
-        return state._replace(cache=cache, states=[layer.pool for layer in linear]), None
+        states = [layer.pool for layer in result.linear]
+        return state._replace(cache=result.cache, states=states), result.routes
 
     def _copy_pages(
         self, params: Params, state: DeviceState, batch: CopyBatch
@@ -246,32 +285,37 @@ class ModelRunner:
             index, caches, tokens, sampled = carry
             running = is_running(index, tokens)
             positions = jnp.where(running, batch.positions + index, -1)
-            hidden, cache, linear = self._forward(
+            result = self._forward(
                 kernel, params, *caches, batch, jnp.maximum(tokens, 0), positions
             )
             choice = batch.params._replace(key_position=batch.params.key_position + index)
-            chosen, fields = self._choose(project(hidden, head, jnp.float32), choice)
+            chosen, fields = self._choose(project(result.hidden, head, jnp.float32), choice)
             stops = running & jnp.isin(chosen, jnp.array(self._stop_ids, jnp.int32))
             sampled = Sampled(
                 tokens=sampled.tokens.at[:, index].set(chosen),
                 counts=sampled.counts + running,
                 stopped=sampled.stopped | stops,
                 fields={n: sampled.fields[n].at[:, index].set(x) for n, x in fields.items()},
+                routes=None
+                if sampled.routes is None
+                else sampled.routes.at[:, index].set(result.routes),
             )
             return (
                 index + 1,
-                (cache, linear),
+                (result.cache, result.linear),
                 jnp.where(stops, -1, jnp.where(running, chosen, tokens)),
                 sampled,
             )
 
         steps = self.sizes.dispatch_steps
         width = len(batch.tokens)
+        routes = self.sizes.routes
         empty = Sampled(
             tokens=jnp.zeros((width, steps), jnp.int32),
             counts=jnp.zeros(width, jnp.int32),
             stopped=jnp.zeros(width, bool),
             fields={n: jnp.zeros((width, steps), jnp.float32) for n in _FIELDS},
+            routes=routes and jnp.zeros((width, steps, routes.width), routes.dtype),
         )
         carried = state.last_tokens[batch.previous_rows]
         tokens = jnp.where(batch.previous_rows >= 0, carried, batch.tokens)

@@ -20,11 +20,12 @@ from jaxrl.distributed.program import Program
 from jaxrl.errors import InputError, RunError
 from jaxrl.models.model import Model, refuse_path
 from jaxrl.models.network import Params
-from jaxrl.sampler.batches import Dispatch, lay_out
+from jaxrl.sampler.batches import Dispatch, lay_out, without_padding
 from jaxrl.sampler.build import build_runner, default_demand
 from jaxrl.sampler.requests import group_requests
-from jaxrl.sampler.runner import DeviceState, Sampled
-from jaxrl.sampler.scheduler import Decoded, Schedule, Scheduler
+from jaxrl.sampler.runner import DeviceState, Results
+from jaxrl.sampler.schedule import Decoded, Schedule
+from jaxrl.sampler.scheduler import Scheduler
 from jaxrl.sampler.sequence import Completion, Output, Request
 from jaxrl.sampler.sizes import Demand
 from jaxrl.sampler.stop_strings import StopStrings
@@ -45,7 +46,7 @@ class _Session:
     scheduler: Scheduler
     state: DeviceState
     prepared: tuple[list[Schedule], Dispatch] | None = None
-    launched: deque[tuple[list[Schedule], Sampled]] = field(default_factory=deque)
+    launched: deque[tuple[list[Schedule], Dispatch, Results]] = field(default_factory=deque)
 
 
 class Sampler:
@@ -137,8 +138,8 @@ class Sampler:
         prepared = session.prepared or self._prepare()
         if prepared:
             schedules, dispatch = prepared
-            session.state, sampled = self.runner.launch(self._params, session.state, dispatch)
-            session.launched.append((schedules, sampled))
+            session.state, results = self.runner.launch(self._params, session.state, dispatch)
+            session.launched.append((schedules, dispatch, results))
         left_running = 1 if self.sizes.lookahead and prepared else 0
         outputs = []
         if len(session.launched) > left_running:
@@ -177,11 +178,13 @@ class Sampler:
             schedules = self._session.scheduler.schedule()
             return None if schedules is None else (schedules, lay_out(schedules, self.sizes))
 
-    def _finish(self, schedules: list[Schedule], sampled: Sampled) -> list[Output]:
+    def _finish(
+        self, schedules: list[Schedule], dispatch: Dispatch, results: Results
+    ) -> list[Output]:
         """Wait for a dispatch, and give its tokens to the scheduler."""
         with TraceAnnotation("decode"):
-            on_host = jax.device_get(sampled)
-        by_replica = jax.tree.map(lambda x: x.reshape(self.replicas, -1, *x.shape[1:]), on_host)
+            extended, sampled = jax.device_get(results)
+        by_replica = jax.tree.map(lambda x: x.reshape(self.replicas, -1, *x.shape[1:]), sampled)
         by_replica.fields["policy_versions"] = np.full_like(by_replica.tokens, self._version)
         decoded = Decoded(**by_replica._asdict())
         is_sampled = np.arange(decoded.tokens.shape[-1]) < decoded.counts[..., None]
@@ -190,6 +193,9 @@ class Sampler:
                 f"The model's output is not finite after {self._version} update(s). "
                 "Check its weights, or lower optimizer.learning_rate."
             )
+        if self.sizes.routes and extended:
+            routes = without_padding(dispatch.extends, extended, self.replicas)
+            self._session.scheduler.record_routes(schedules, routes)
         return self._session.scheduler.update(schedules, decoded)
 
     def _completion(self, output: Output) -> Completion:
@@ -200,4 +206,5 @@ class Sampler:
             logprobs=output.fields["sampled_logprobs"],
             text=self._model.tokenizer.completion(tokens),
             stop_reason=output.stop_reason,
+            routes=output.routes,
         )

@@ -6,17 +6,19 @@ computed again later, and gets the same tokens, because their random keys are th
 """
 
 import itertools
+from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxrl.sampler.block_manager import Allocation, BlockManager, PageTable
+from jaxrl.sampler.route_tree import Branch, Routes, RouteTree
+from jaxrl.sampler.schedule import Decoded, Extension, Row, Schedule
 from jaxrl.sampler.sequence import Output, Request, Sequence
 from jaxrl.sampler.sizes import SamplerSizes
-from jaxrl.sampler.state_manager import StateManager, StateMove, Stretch
+from jaxrl.sampler.state_manager import StateManager, Stretch
 from jaxrl.sampler.stop_strings import StopStrings
 from jaxrl.types import StopReason, TokenCounts, shared_length
 
@@ -30,55 +32,12 @@ _REWRITTEN_TOKENS = 8
 """The end of a prompt that the next turn may lack, such as an opened thinking block."""
 
 
-class Extension(NamedTuple):
-    """Known tokens whose keys and values must be computed."""
-
-    tokens: np.ndarray
-    start: int
-    """The position of the first."""
-    tables: list[PageTable]
-    cached_tokens: int
-    """The pages hold the positions before this already. Those are computed only for the state."""
-    state: StateMove | None
-
-
-class Row(NamedTuple):
-    """A sequence's part in a decode dispatch."""
-
-    sequence: Sequence
-    position: int
-    steps: int
-    previous_row: int
-    """Its row in the dispatch that is still running, which has its last token; or else -1."""
-    tables: list[PageTable]
-    """They change at the next call of the scheduler."""
-    state: StateMove | None
-
-
-@dataclass
-class Schedule:
-    """A replica's part of a dispatch, in the order in which it is carried out."""
-
-    extensions: list[Extension] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
-
-
-class Decoded(NamedTuple):
-    """What a dispatch gave. The first two axes of each array are the replica and the row."""
-
-    tokens: np.ndarray
-    counts: np.ndarray
-    stopped: np.ndarray
-    """Whether the last of the row's `counts` tokens is a stop token."""
-    fields: Mapping[str, np.ndarray]
-
-
 @dataclass
 class _Replica:
     blocks: BlockManager
     states: StateManager | None
     """None for a model without linear layers."""
+    routes: RouteTree | None
     waiting: deque[Sequence] = field(default_factory=deque)
     running: dict[Sequence, Allocation] = field(default_factory=dict)
     """In the order of their admission."""
@@ -99,6 +58,8 @@ class Scheduler:
             _Replica(
                 blocks=BlockManager(sizes.pages, sizes.page_tokens, sizes.windows),
                 states=sizes.states and StateManager(sizes.states.slots, sizes.page_tokens),
+                routes=sizes.routes
+                and RouteTree(sizes.routes.zeros(0), sizes.pages * sizes.page_tokens),
             )
             for _ in range(replicas)
         ]
@@ -173,6 +134,14 @@ class Scheduler:
             self._fill_rows(replica, schedule)
         return schedules if any(schedule.rows for schedule in schedules) else None
 
+    def record_routes(self, schedules: list[Schedule], extended: list[Routes]) -> None:
+        """Before `update`, take in the routes of each replica's extensions, laid end to end."""
+        for schedule, routes in zip(schedules, extended, strict=True):
+            for extension in schedule.extensions:
+                assert extension.branch is not None
+                extension.branch.record(extension.start, routes[: len(extension.tokens)])
+                routes = routes[len(extension.tokens) :]
+
     def update(self, schedules: list[Schedule], decoded: Decoded) -> list[Output]:
         """Take in the tokens of a dispatch, and return the outputs that are due."""
         outputs = []
@@ -195,34 +164,73 @@ class Scheduler:
                 }
                 sequence.append(tokens, fields)
                 self.counts.decoded_tokens += len(tokens)
+                if sequence.branch and decoded.routes is not None:
+                    sequence.branch.record(
+                        row.position, decoded.routes[number, index, : len(tokens)]
+                    )
+                routes = None
                 if stop_reason or len(sequence.tokens) == sequence.goal:
+                    routes = self._all_routes(sequence)
                     keeps_pages = sequence.request.keeps_pages or not stop_reason
                     # A row goes on past a stop string, but is idle after a stop token.
                     goes_on = sequence.in_flight > 0 and not stopped
                     has_overrun = goes_on or len(tokens) < counts[index]
                     self._end(replica, sequence, keeps_pages, has_overrun)
                 if sequence.has_ended or sequence.request.streams:
-                    outputs.append(sequence.take_output(stop_reason, like=fields))
+                    outputs.append(sequence.take_output(stop_reason, like=fields, routes=routes))
         return outputs
 
     def _new_sequence(self, request: Request) -> Sequence:
-        sequence = Sequence(request)
+        name = f"sample {request.sample_index}"
+        tokens = len(request.prompt) + len(request.reply)
+        routes = self._sizes.routes
+        sequence = Sequence(request, routes and routes.as_rows(request.routes, tokens, name))
         if not request.prompt or sequence.goal <= sequence.start:
             raise ValueError(f"Sample {request.sample_index} has no prompt, or no token to gain.")
-        self._sizes.check_holds(sequence.limit, f"sample {request.sample_index}")
+        self._sizes.check_holds(sequence.limit, name)
         return sequence
+
+    def _all_routes(self, sequence: Sequence) -> np.ndarray | None:
+        sizes = self._sizes.routes
+        if sizes is None or sequence.branch is None:
+            return None
+        positions = len(sequence.tokens) - 1
+        return sequence.branch.routes(0, positions).reshape(positions, sizes.layers, sizes.active)
 
     def _claim_cache(self, replica: _Replica, sequence: Sequence) -> bool:
         """Have a returning sequence's snapshot kept. Return whether half of it is still cached."""
         page_tokens = self._sizes.page_tokens
-        digests = replica.blocks.digests(sequence.tokens)
+        branch, _ = self._new_branch(replica, sequence)
+        content = branch.content(sequence.tokens) if branch else sequence.tokens
+        digests = replica.blocks.digests(content)
         pages = replica.blocks.cached_pages(digests)
         if replica.states:
             limit = min(sequence.position, (pages + 1) * page_tokens - 1)
-            snapshot = replica.states.find(sequence.tokens, digests, limit)
+            snapshot = replica.states.find(content, digests, limit)
             replica.states.want(snapshot)
             pages = snapshot.position // page_tokens
         return 2 * pages >= len(digests)
+
+    def _new_branch(self, replica: _Replica, sequence: Sequence) -> tuple[Branch | None, int]:
+        """The branch that a sequence needs, if any, and how far it agrees with earlier ones."""
+        given = sequence.given_routes
+        if replica.routes is None or given is None or sequence.branch:
+            return None, 0
+        matched, agreed = replica.routes.match(sequence.tokens, given)
+        branch = replica.routes.new_branch(matched, agreed, sequence.tokens, given)
+        # Pending routes cannot be replayed, so the tokens that it computes again must be its own.
+        while branch.known_end < branch.start:
+            first = self._first_to_compute(replica, branch.content(sequence.tokens)[:-1])
+            if first >= branch.start:
+                break
+            start = max(first, branch.known_end)
+            branch = replica.routes.new_branch(matched, start, sequence.tokens, given)
+        return branch, agreed
+
+    def _first_to_compute(self, replica: _Replica, known: array) -> int:
+        digests = replica.blocks.digests(known)
+        cached = replica.blocks.cached_tokens(known, digests)
+        return replica.states.find(known, digests, cached).position if replica.states else cached
 
     def _steps(self, sequence: Sequence) -> int:
         return min(self._sizes.dispatch_steps, sequence.unscheduled)
@@ -266,11 +274,12 @@ class Scheduler:
                 return False
             if replica.states and not replica.states.has_room:
                 return False
-            known = sequence.tokens[:-1]
+            branch, agreed = self._new_branch(replica, sequence)
+            content = branch.content(sequence.tokens) if branch else sequence.content()
             reserved_pages = replica.reserved_pages + self._reserve(replica, sequence)
             allocation = replica.blocks.allocate(
-                known,
-                length=len(known) + self._steps(sequence),
+                content[:-1],
+                length=sequence.position + self._steps(sequence),
                 spare_pages=reserved_pages if replica.running else 0,
             )
             if allocation is None:
@@ -278,16 +287,21 @@ class Scheduler:
             replica.running[replica.waiting.popleft()] = allocation
             replica.free_slots -= 1
             replica.reserved_pages = reserved_pages
+            if replica.routes and branch:
+                replica.routes.add(branch)
+                sequence.branch = branch
 
-            stretches = self._stretches(replica, sequence, allocation)
+            stretches = self._stretches(replica, sequence, allocation, agreed)
             schedule.copies += allocation.copies
             for start, end, move in stretches:
                 extension = Extension(
-                    tokens=np.asarray(known[start:end]),
+                    tokens=np.asarray(sequence.tokens[start:end]),
                     start=start,
                     tables=[PageTable(list(t.pages), t.first) for t in allocation.tables],
                     cached_tokens=allocation.cached_tokens,
                     state=move,
+                    branch=sequence.branch,
+                    routes=sequence.branch and sequence.branch.routes(start, end),
                 )
                 schedule.extensions.append(extension)
             if stretches:
@@ -295,23 +309,23 @@ class Scheduler:
         return replica.free_slots > 0
 
     def _stretches(
-        self, replica: _Replica, sequence: Sequence, allocation: Allocation
+        self, replica: _Replica, sequence: Sequence, allocation: Allocation, agreed: int
     ) -> list[Stretch]:
         """What must be computed of a sequence that has just got its pages."""
         cached = allocation.cached_tokens
         known = sequence.position
         if replica.states is None:
             return [Stretch(start=cached, end=known, move=None)] if cached < known else []
-        origin = replica.states.find(sequence.tokens, allocation.digests, limit=cached)
+        origin = replica.states.find(sequence.content(), allocation.digests, limit=cached)
         if origin.position < known and allocation.copies:
             replica.blocks.forgo_copies(allocation)  # They would be made after `extend` reads them.
-            return self._stretches(replica, sequence, allocation)
+            return self._stretches(replica, sequence, allocation, agreed)
         positions = []
         if origin.position < known:
-            positions = self._snapshot_positions(replica, sequence, cached)
+            positions = self._snapshot_positions(replica, sequence, max(cached, agreed))
         return replica.states.admit(sequence, allocation.digests, origin, positions)
 
-    def _snapshot_positions(self, replica: _Replica, sequence: Sequence, cached: int) -> list[int]:
+    def _snapshot_positions(self, replica: _Replica, sequence: Sequence, shared: int) -> list[int]:
         """Where later sequences will probably part from this one."""
         known = sequence.tokens[:-1].tolist()
         prompt = len(sequence.request.prompt) - 1
@@ -319,7 +333,7 @@ class Scheduler:
         if sequence.request.keeps_pages:  # The next turn may rewrite this one.
             forks.append(max(0, prompt - _REWRITTEN_TOKENS))
         if not (sequence.is_returning or sequence.was_preempted):
-            forks.append(cached)  # It parts from an earlier sequence here, and so may others.
+            forks.append(shared)  # It parts from an earlier sequence here, and so may others.
         queues = replica.waiting, self._new_groups[0] if self._new_groups else ()
         following = [queue[0].tokens[:-1].tolist() for queue in queues if queue]
         forks += [min(prompt, shared_length(known, x)) for x in following if x != known]
@@ -385,7 +399,7 @@ class Scheduler:
     ) -> None:
         """`has_overrun` says that the device reads tokens that the sequence does not keep."""
         allocation = replica.running.pop(sequence)
-        replica.blocks.free(allocation, sequence.tokens[:-1] if keeps_pages else None)
+        replica.blocks.free(allocation, sequence.content()[:-1] if keeps_pages else None)
         if replica.states:
             keeps_state = keeps_pages and not has_overrun
             replica.states.free(sequence, allocation.digests, keeps_state)
@@ -397,6 +411,8 @@ class Scheduler:
             self._free(replica, sequence, keeps_pages, has_overrun)
         else:
             replica.waiting.remove(sequence)
+        if replica.routes and sequence.branch:
+            replica.routes.end(sequence.branch, sequence.tokens if keeps_pages else None)
         sequence.has_ended = True
         self._ended += 1
         del self._sequences[sequence.request.sample_index]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxrl.distributed.randomness import Purpose, root_key
+from jaxrl.sampler.route_tree import Branch, Routes
 from jaxrl.types import StopReason
 
 _POSITIONS_PER_CALL = 1 << 20
@@ -95,8 +96,12 @@ class Completion:
 class Sequence:
     """A request from its submission to its last output."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, given_routes: Routes | None) -> None:
         self.request = request
+        self.given_routes = given_routes
+        """The request's routes as flat rows, perhaps none. None if the sampler keeps no routes."""
+        self.branch: Branch | None = None
+        """Its place in its replica's route tree, from its first admission on."""
         self.tokens = array("i", request.prompt)
         self.tokens.extend(request.reply)
         self.start = len(self.tokens)
@@ -128,12 +133,21 @@ class Sequence:
         """The most tokens that later dispatches can add."""
         return self.goal - len(self.tokens) - self.in_flight
 
+    def content(self) -> array:
+        """What its pages and states are found by: a number for each token."""
+        return self.tokens if self.branch is None else self.branch.content(self.tokens)
+
     def append(self, tokens: list[int], fields: Mapping[str, np.ndarray]) -> None:
         self.tokens.extend(tokens)
         for name, values in fields.items():
             self._fields.setdefault(name, bytearray()).extend(values.tobytes())
 
-    def take_output(self, stop_reason: StopReason | None, like: Mapping[str, np.ndarray]) -> Output:
+    def take_output(
+        self,
+        stop_reason: StopReason | None,
+        like: Mapping[str, np.ndarray],
+        routes: np.ndarray | None,
+    ) -> Output:
         """Hand over the new tokens. `like` gives each field's type and its shape for a token."""
         fields = {
             name: np.frombuffer(self._fields.pop(name), values.dtype).reshape(-1, *values.shape[1:])
@@ -146,4 +160,5 @@ class Sequence:
             tokens=tokens,
             fields=fields,
             stop_reason=stop_reason,
+            routes=routes,
         )

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl.distributed.mesh import (
@@ -79,6 +80,40 @@ class StateSizes:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RouteSizes:
+    """The sizes of the routes that the sampler keeps for a mixture of experts."""
+
+    layers: int
+    active: int
+    experts: int
+
+    @property
+    def width(self) -> int:
+        """That of a position's routes as one flat row, which a TPU need not pad much."""
+        return self.layers * self.active
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.min_scalar_type(self.experts - 1)
+
+    def zeros(self, positions: int) -> np.ndarray:
+        return np.zeros((positions, self.width), self.dtype)
+
+    def as_rows(self, routes: np.ndarray | None, tokens: int, name: str) -> np.ndarray:
+        """Check the routes that come with a request of so many tokens, and flatten them."""
+        if routes is None or not len(routes):
+            return self.zeros(0)
+        if routes.shape[1:] != (self.layers, self.active) or len(routes) > tokens:
+            raise InputError(
+                f"The routes of {name} have the shape {routes.shape}, and must have at most "
+                f"{tokens} positions, {self.layers} layer(s) and {self.active} expert(s)."
+            )
+        if routes.dtype.kind not in "iu" or routes.min() < 0 or routes.max() >= self.experts:
+            raise InputError(f"The routes of {name} must be integers from 0 to {self.experts - 1}.")
+        return routes.astype(self.dtype, copy=False).reshape(len(routes), self.width)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SamplerSizes:
     """The sizes that a sampler's programs are compiled for. All are those of one replica."""
 
@@ -107,6 +142,8 @@ class SamplerSizes:
     """The most pieces that one run is cut into."""
     states: StateSizes | None = None
     """None for a model without linear layers."""
+    routes: RouteSizes | None = None
+    """None for a dense model, and without `model.replay_routing`."""
 
     @property
     def pages(self) -> int:
@@ -197,6 +234,7 @@ class Sizer:
             skips_padding=kernel.skips_padding,
             spare_runs=kernel.parallel_blocks * mesh.shape["tensor"] // spec.kv_heads,
             states=states,
+            routes=self._route_sizes(),
         )
         if on_cpu and kernel.skips_padding and not is_small and cache_tokens >= _LONG_RUN * slots:
             # A CPU reads 16 runs in lockstep, so the last few long ones are cut up to fill those.
@@ -311,6 +349,14 @@ class Sizer:
             slots=self._state_slots(mesh),
             block_tokens=block_tokens if self.model.is_large else 8,
             conv_width=net.conv_width,
+        )
+
+    def _route_sizes(self) -> RouteSizes | None:
+        spec = self.model.spec
+        if not (spec.experts and spec.expert_layers and self.model.settings.replay_routing):
+            return None
+        return RouteSizes(
+            layers=len(spec.expert_layers), active=spec.experts.active, experts=spec.experts.count
         )
 
     def _room_tokens(self, mesh: Mesh) -> int:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxrl.sampler.scheduler import Extension, Row
+from jaxrl.sampler.schedule import Extension, Row
 from jaxrl.sampler.sizes import StateSizes
 from jaxrl.sampler.state_manager import NO_STATE
 

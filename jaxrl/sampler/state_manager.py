@@ -100,11 +100,12 @@ class StateManager:
         They leave snapshots at those of the `snapshot_positions` for which there is room.
         """
         known = sequence.position
+        content = sequence.content()
         own = self._take_own(origin.slot)
         stretches = []
         start, source = origin
         for position in sorted(set(snapshot_positions)):
-            key = self._key(sequence.tokens, digests, position)
+            key = self._key(content, digests, position)
             if position <= start or self._has(key):
                 continue
             slot = self._take(spares_wanted=True)
@@ -141,7 +142,8 @@ class StateManager:
     def free(self, sequence: Sequence, digests: list[bytes], keeps_state: bool) -> None:
         """Give the slot back. To be kept, it must hold the state before the last token."""
         slot = self._moves.pop(sequence).target
-        key = self._key(sequence.tokens, digests, len(sequence.tokens) - 1) if keeps_state else None
+        position = len(sequence.tokens) - 1
+        key = self._key(sequence.content(), digests, position) if keeps_state else None
         if key is None or self._has(key):
             self._empty.append(slot)
         else:

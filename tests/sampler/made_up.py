@@ -3,21 +3,25 @@
 In place of a key and a value, the cache holds a hash of the version of the weights and of all the
 tokens up to there. A token is a function of that hash. So a stale or overwritten page shows.
 A recurrent state is that hash too, with the hashes of the last tokens as the convolution's inputs.
+The hash covers the tokens' routes too, and the routers choose otherwise from time to time.
 """
 
 import collections
+import random
 from types import SimpleNamespace
 from unittest import mock
 
 import jax
 import numpy as np
 
-from jaxrl.sampler.runner import Sampled
+from jaxrl.sampler.runner import Results, Sampled
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sampling import Truncation
-from jaxrl.sampler.sizes import SamplerSizes, StateSizes
+from jaxrl.sampler.sizes import RouteSizes, SamplerSizes, StateSizes
 
 STOP = 0
+ROUTES = RouteSizes(layers=2, active=1, experts=256)
+"""The first layer's router chooses the version of the weights, and the second one at random."""
 
 
 def sizes(**changes):
@@ -62,6 +66,14 @@ def expected_reply(request, version, stop_odds):
     return gained
 
 
+def hashes(version, tokens, routes):
+    """The hash at each position that has routes."""
+    states = [version]
+    for token, row in zip(tokens, routes, strict=False):
+        states.append(hash((states[-1], token, *row.ravel().tolist())))
+    return states[1:]
+
+
 def sampler(runner, stop_strings=None):
     """The real sampler around a made-up runner. Its parameters are a number."""
     model = SimpleNamespace(place=lambda params: params, make_room=lambda: None)
@@ -83,6 +95,8 @@ class Runner:
         self.pools = [{} for _ in range(replicas)]
         self.state_pools = [{} for _ in range(replicas)]
         self.parents = {}
+        self.without_routes = {}
+        self.rounding = random.Random(0)
         self.pages_read = []
 
     def compile(self):
@@ -96,10 +110,12 @@ class Runner:
 
     def launch(self, weights, state, dispatch):
         results = []
+        extended = [[] for _ in dispatch.extends]
         for replica, pool in enumerate(self.pools):
             own = jax.tree.map(lambda x, r=replica: np.split(x, len(self.pools))[r], dispatch)
-            for batch in own.extends:
-                hashes = self._forward(pool, weights, batch, batch.tokens, batch.positions)
+            for batch, parts in zip(own.extends, extended, strict=True):
+                hashes, routes = self._forward(pool, weights, batch, batch.tokens, batch.positions)
+                parts.append(routes)
                 if batch.states:
                     self._extend_states(self.state_pools[replica], weights, batch.states, hashes)
             for batch in own.copies:
@@ -109,7 +125,10 @@ class Runner:
             slots = self.state_pools[replica]
             results.append(self._decode(pool, slots, weights, own.decode, state[replica]))
         last_tokens, sampled = zip(*results, strict=True)
-        return last_tokens, jax.tree.map(lambda *parts: np.concatenate(parts), *sampled)
+        return last_tokens, Results(
+            extended=[np.concatenate(parts) if self.sizes.routes else None for parts in extended],
+            sampled=jax.tree.map(lambda *parts: np.concatenate(parts), *sampled),
+        )
 
     def _stored(self, slots, version, source):
         """A slot's hash and its last inputs."""
@@ -167,6 +186,8 @@ class Runner:
         pairs = zip(batch.tokens, batch.previous_rows, strict=True)
         tokens = np.array([last_tokens[row] if row >= 0 else token for token, row in pairs])
         chosen = np.zeros((len(tokens), self.sizes.dispatch_steps), np.int32)
+        hashes = np.zeros(chosen.shape, np.int64)
+        routes = np.zeros((*chosen.shape, ROUTES.width), ROUTES.dtype)
         counts = np.zeros(len(tokens), np.int32)
         stopped = np.zeros(len(tokens), bool)
         self.pages_read.append(
@@ -174,29 +195,40 @@ class Runner:
         )
         for step in range(self.sizes.dispatch_steps):
             positions = np.where((step < batch.steps) & (tokens >= 0), batch.positions + step, -1)
-            for row, state in self._forward(pool, version, batch, tokens, positions).items():
+            states, routes[:, step] = self._forward(pool, version, batch, tokens, positions)
+            for row, state in states.items():
+                hashes[row, step] = state
                 if recurrent:
                     recurrent[row] = self._recur(recurrent[row], state)
                 key = batch.params.sample_index[row], batch.params.key_position[row] + step
-                chosen[row, step] = next_token(state, *key, self.stop_odds)
+                chosen[row, step] = next_token(self.without_routes[state], *key, self.stop_odds)
                 counts[row] += 1
                 stopped[row] = chosen[row, step] == STOP
                 tokens[row] = -1 if stopped[row] else chosen[row, step]
         for row, stored in recurrent.items():  # Idle rows write too.
             slots[batch.states.targets[row]] = stored
-        return tokens, Sampled(
-            chosen, counts, stopped, {"sampled_logprobs": -chosen.astype(np.float32)}
-        )
+        fields = {"sampled_logprobs": -chosen.astype(np.float32), "hashes": hashes}
+        return tokens, Sampled(chosen, counts, stopped, fields, self.sizes.routes and routes)
 
     def _forward(self, pool, version, batch, tokens, positions):
         """Write each token's hash, and check that it then reads all those before it, once each."""
         size = self.sizes.page_tokens
         states = {}
+        choices = ROUTES.zeros(len(tokens))
         for row in np.flatnonzero(positions >= 0):
             position = positions[row]
             seen = [self._visible(batch, table, row, position) for table in self._tables]
             before = pool[seen[0][position - 1]][1] if position else version
-            states[row] = hash((before, int(tokens[row])))
+            taken = []
+            if batch.replay:
+                choices[row] = version, self.rounding.random() < 0.1
+                is_given = batch.replay.is_given[row] and position == batch.positions[row]
+                taken = (batch.replay.routes if is_given else choices)[row].tolist()
+            token = int(tokens[row])
+            states[row] = hash((before, token, *taken))
+            self.without_routes[states[row]] = hash(
+                (self.without_routes.get(before, before), token)
+            )
             self.parents[states[row]] = before
             for table in self._tables:
                 turned = int(position // size > batch.positions[row] // size)
@@ -215,7 +247,7 @@ class Runner:
                     assert pool[seen[position]] == (table, state)
                     state = self.parents[state]
                 assert 0 not in seen or state == version
-        return states
+        return states, choices
 
     @property
     def _tables(self):

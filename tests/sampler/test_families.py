@@ -1,7 +1,6 @@
-"""The sampler with each kind of layer, against the plain operations on whole sequences."""
+"""The sampler with each kind of layer, against transformers on whole sequences."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
@@ -11,13 +10,14 @@ from jaxrl.sampler.kv_cache import CacheSpec
 from jaxrl.sampler.recurrence import DecodingLayer
 from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sequence import Request
+from jaxrl.types import shared_length
 from tests import helpers
-from tests.models import tiny
+from tests.models import saved, tiny
 
 SYSTEM = [1, *[5, 6, 7] * 7]
 PROMPTS = [[*SYSTEM, *[3, 4, 9, 8] * 30], [1], [*SYSTEM, 8, 9], [1, 4]]
 LONGEST = 192
-SPLIT = {"devices": 4, "mesh__sampler_tensor": 2}
+SPLIT = {"devices": 8, "mesh__sampler_tensor": 2}
 MORE_LOCAL_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}
 """Two narrow heads share a wide one, and a local layer takes four places to a global one's one."""
 CASES = {
@@ -31,26 +31,24 @@ SLOW_CASES = {
     for name in tiny.MODELS
     for suffix, layout in {"": {}, "-split": SPLIT}.items()
     if name + suffix not in CASES
+} | {
+    "qwen3_moe-more-shards-than-kv-heads": ("qwen3_moe", {}, SPLIT | {"mesh__sampler_tensor": 4}),
+    "qwen3_moe-experts-that-do-not-divide": ("qwen3_moe", {"num_experts": 7}, SPLIT),
 }
 
 
 def make(folder, name, changes, devices=1, **settings):
-    """A sampler with noisy parameters, its config, and the reference."""
-    config = helpers.config(
-        **tiny.save_config(name, folder, **changes), rollout__max_new_tokens=20, **settings
-    )
+    """A sampler, its config, and the same model in transformers."""
+    theirs = tiny.in_transformers(name, **changes)
+    config = helpers.config(**saved.save(theirs, folder), rollout__max_new_tokens=20, **settings)
     model = helpers.model(config, devices)
-    params = tiny.noisy_params(model)
-    for key in params:
-        if key.endswith("A_log"):
-            params[key] -= 1  # So that a state remembers a whole prompt.
     sampler = helpers.sampler(config, model, [[1] * (LONGEST - 20)] * len(PROMPTS), 3)
-    sampler.set_params(params)
-    return sampler, config, jax.jit(functools.partial(tiny.plain_logprobs, model.network, params))
+    sampler.set_params(model.starting_params())
+    return sampler, config, theirs
 
 
-def converse(sampler, config, plain):
-    """Groups pause, go on, and take a turn that continues or rewrites. Returns all their tokens."""
+def converse(sampler, config, theirs):
+    """Groups pause, go on, and take a turn that continues or rewrites."""
     requests = [
         Request(
             sample_index=index,
@@ -62,7 +60,6 @@ def converse(sampler, config, plain):
         )
         for index in range(3 * len(PROMPTS))
     ]
-    sampled = []
     while requests:
         outputs = {new.sample_index: new for step in sampler.generate(requests) for new in step}
         following = []
@@ -70,30 +67,33 @@ def converse(sampler, config, plain):
             output = outputs[request.sample_index]
             reply = [*request.reply, *output.tokens.tolist()]
             tokens = [*request.prompt, *reply]
-            logprobs, _ = plain(np.pad(tokens, (0, LONGEST - len(tokens))))
+            logprobs = saved.their_logprobs(theirs, tokens).detach().numpy()
             new = np.arange(len(tokens) - len(output.tokens), len(tokens))
-            expected = np.asarray(logprobs)[new - 1, output.tokens]
-            np.testing.assert_allclose(output.fields["sampled_logprobs"], expected, atol=1e-4)
-            sampled.append(tokens)
+            expected = logprobs[new - 1, output.tokens]
+            np.testing.assert_allclose(
+                output.fields["sampled_logprobs"], expected, rtol=0, atol=1e-4
+            )
             if not output.stop_reason:
-                following.append(dataclasses.replace(request, reply=reply))
+                following.append(dataclasses.replace(request, reply=reply, routes=output.routes))
             elif request.turn == 0:
                 history = tokens if request.sample_index % 2 else request.prompt[:-2]
                 prompt = [*history, 10, 11, 3]
-                following.append(dataclasses.replace(request, prompt=prompt, reply=(), turn=1))
+                shared = shared_length(tokens, prompt)
+                routes = None if output.routes is None else output.routes[:shared]
+                turn = dataclasses.replace(request, prompt=prompt, reply=(), routes=routes, turn=1)
+                following.append(turn)
         requests = following
-    return sampled
 
 
 @pytest.mark.parametrize(
     "case", [*CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW_CASES)]
 )
-def test_forks_pauses_and_turns_have_the_plain_logprobs(tmp_path, case):
+def test_forks_pauses_and_turns_have_transformers_logprobs(tmp_path, case):
     name, changes, layout = (CASES | SLOW_CASES)[case]
     converse(*make(tmp_path, name, changes, **layout))
 
 
-def test_an_accelerators_decode_with_tiny_pools_of_nan_has_the_plain_logprobs(
+def test_an_accelerators_decode_with_tiny_pools_of_nan_has_transformers_logprobs(
     tmp_path, monkeypatch
 ):
     def full_of_nan(like, on_device):
@@ -103,7 +103,7 @@ def test_an_accelerators_decode_with_tiny_pools_of_nan_has_the_plain_logprobs(
     monkeypatch.setattr(DecodingLayer, "start", lambda *given: start(*given[:3], by_row=False))
     monkeypatch.setattr("jaxrl.sampler.kv_cache._unwritten", full_of_nan)
     monkeypatch.setattr("jaxrl.sampler.sizes.Sizer._state_slots", lambda *_: 5)
-    sampler, config, plain = make(
+    sampler, config, theirs = make(
         tmp_path,
         "qwen3_5",
         {},
@@ -111,7 +111,7 @@ def test_an_accelerators_decode_with_tiny_pools_of_nan_has_the_plain_logprobs(
         rollout__stop_strings=["12", "7"],
     )
     sampler.sizes = dataclasses.replace(sampler.sizes, lookahead=True)
-    converse(sampler, config, plain)
+    converse(sampler, config, theirs)
     assert sampler.counts.recomputed_tokens > 0
 
 

@@ -5,6 +5,7 @@ import itertools
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from jaxrl.errors import InputError
@@ -12,7 +13,12 @@ from jaxrl.sampler.block_manager import PageTable
 from jaxrl.sampler.prefix_runs import Run, split_by_sharing
 from jaxrl.sampler.sequence import Request, SamplingParams
 from jaxrl.sampler.stop_strings import StopStrings
+from jaxrl.types import shared_length
 from tests.sampler import made_up
+
+with_and_without_routes = pytest.mark.parametrize(
+    "routes", [None, made_up.ROUTES], ids=["dense", "experts"]
+)
 
 
 def request(index, prompt, max_new_tokens=10, **options):
@@ -85,32 +91,49 @@ def generate(sampler, requests, cancel=lambda: None):
     return outputs
 
 
+def assert_routes_are_those_taken(request, output, version):
+    """The given ones stay, the others are the present routers', and the cache had just these."""
+    tokens = [*request.prompt, *request.reply, *output.tokens.tolist()]
+    given = [] if request.routes is None else request.routes.tolist()
+    assert (output.routes.shape, output.routes.dtype) == ((len(tokens) - 1, 2, 1), np.uint8)
+    assert output.routes[: len(given)].tolist() == given
+    assert (output.routes[len(given) :, 0] == version).all()
+    expected = made_up.hashes(version, tokens, output.routes)[-len(output.tokens) :]
+    assert output.fields["hashes"].tolist() == expected
+
+
 def as_text(tokens):
     return "".join(map(str, tokens))
+
+
+def carried(before, output):
+    return replace(before, reply=[*before.reply, *output.tokens.tolist()], routes=output.routes)
 
 
 def next_request(generator, before, output, context):
     """A paused reply goes on. After a turn may come another, which may rewrite the history."""
     reply = [*before.reply, *output.tokens.tolist()]
     if output.stop_reason is None:
-        return replace(before, reply=reply)
+        return carried(before, output)
     history = [*before.prompt, *reply]
     kept = generator.choice([len(history), generator.randint(1, len(history))])
     # Episodes with equal histories often get equal results from their tools.
     result = generator.choices([1, 2], k=generator.randint(0, 9))
-    prompt = history[:kept] + generator.choice([result, [1]])
+    prompt = history[:kept] + generator.choice([result, [1], []])
     if (
         before.keeps_pages
         and before.turn < 2
         and len(prompt) + before.params.max_new_tokens <= context
     ):
-        return replace(before, prompt=prompt, reply=(), turn=before.turn + 1)
+        routes = None if output.routes is None else generator.choice([output.routes[:kept], None])
+        return replace(before, prompt=prompt, reply=(), routes=routes, turn=before.turn + 1)
     return None
 
 
+@with_and_without_routes
 @pytest.mark.parametrize("has_states", [False, True])
 @pytest.mark.parametrize("seed", range(60))
-def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed, has_states):
+def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed, has_states, routes):
     generator = random.Random(seed)
     pick, choice = generator.randint, generator.choice
     system = generator.choices([1, 2], k=choice([0, 9, 70]))
@@ -129,6 +152,7 @@ def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed, has_states)
         decode_widths=tuple(sorted({1, pick(1, slots), slots})),
         cache_tokens=context + choice([0, 0, 20, 1000]),
         states=states,
+        routes=routes,
         windows=(None,) if states else choice([(None,), (None,), (5,), (6, None), (None, 9, 9)]),
         dispatch_steps=pick(1, 4),
         lookahead=choice([False, True]),
@@ -156,6 +180,10 @@ def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed, has_states)
             output = outputs[r.sample_index]
             assert output.tokens.tolist() == expected
             assert set(output.fields["policy_versions"]) == {version}
+            if routes:
+                assert_routes_are_those_taken(r, output, version)
+            else:
+                assert output.routes is None
             has_stopped = expected[-1] == made_up.STOP or (stop and stop in text)
             is_full = len(r.reply) + len(expected) == max_new_tokens
             assert output.stop_reason == ("stop" if has_stopped else "length" if is_full else None)
@@ -167,23 +195,27 @@ def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed, has_states)
             requests.append(r if stop and stop in as_text(reply) else replace(r, reply=reply))
 
 
+@with_and_without_routes
 @pytest.mark.parametrize("lookahead", [False, True])
-def test_a_pool_for_one_sequence_preempts_and_changes_no_token(lookahead):
+def test_a_pool_for_one_sequence_preempts_and_changes_no_token(lookahead, routes):
     requests = groups([[1, 2, 1], [2] * 6], 3, max_new_tokens=34)
-    sampler = make(cache_tokens=40, lookahead=lookahead)
+    sampler = make(cache_tokens=40, lookahead=lookahead, routes=routes)
     outputs = generate(sampler, requests)
     assert sampler.counts.preemptions > 0
     assert 0 < sampler.counts.preempted_tokens == sampler.counts.recomputed_tokens
     for r in requests:
         assert outputs[r.sample_index].tokens.tolist() == made_up.expected_reply(r, 0, 0)
+        if routes:
+            assert_routes_are_those_taken(r, outputs[r.sample_index], 0)
     with pytest.raises(InputError, match=r"rollout\.cache_tokens_per_replica=40 cannot hold"):
         sampler.submit([request(0, [1] * 7, 34)])
 
 
-def test_sixteen_prompts_compute_their_system_prompt_once_and_decoding_reads_it_once():
+@with_and_without_routes
+def test_sixteen_prompts_compute_their_system_prompt_once_and_decoding_reads_it_once(routes):
     system = [1, 2] * 40
     prompts = [[*system, 10 + number, 3, 3, 3, 3, 3] for number in range(16)]
-    sampler = make(slots=32, shared_seats=32)
+    sampler = make(slots=32, shared_seats=32, routes=routes)
     generate(sampler, groups(prompts, 2, max_new_tokens=3))
     assert sampler.counts.prefill_tokens == 80 + 16 * 5
     # There are few shared runs for so many seats, and the system prompt is the first to get one.
@@ -203,32 +235,43 @@ def test_groups_that_fill_their_runs_read_the_system_prompt_with_their_own():
     assert shared == [Run([0, 1, 2, 3], 0, [0, 1, 2]), Run([4, 5, 6, 7], 0, [0, 1, 3])]
 
 
+@with_and_without_routes
 @pytest.mark.parametrize("states", [None, made_up.states(4)])
-def test_paused_replies_go_on_without_computing_anything_again(states):
-    sampler = make(replicas=2, slots=3, states=states)
+def test_paused_replies_go_on_without_computing_anything_again(states, routes):
+    sampler = make(replicas=2, slots=3, states=states, routes=routes)
     requests = groups([[1, 2, 2, 1, 1, 2], [2, 1]], 3, max_new_tokens=40, budget=7)
     for _ in range(5):
         outputs = generate(sampler, requests)
-        requests = [
-            replace(r, reply=[*r.reply, *outputs[r.sample_index].tokens.tolist()])
-            for r in reversed(requests)
-        ]
+        requests = [carried(r, outputs[r.sample_index]) for r in reversed(requests)]
     assert (sampler.counts.prefill_tokens, sampler.counts.decode_steps) == (5 + 1, 35)
 
 
+@with_and_without_routes
 @pytest.mark.parametrize("slots", [3, 32])
 @pytest.mark.parametrize("reply_tokens", [0, 5])
-def test_with_states_a_system_prompt_and_each_groups_prompt_are_computed_once(slots, reply_tokens):
+def test_with_states_a_system_prompt_and_each_groups_prompt_are_computed_once(
+    slots, reply_tokens, routes
+):
     """Also for members that wait for a slot, and for carried samples with replies of their own."""
     prompts = [[1, 2] * 20 + [10 + number] * 9 for number in range(4)]
     requests = [replace(r, reply=[20 + r.sample_index] * reply_tokens) for r in groups(prompts, 4)]
-    sampler = make(slots=slots, states=made_up.states(slots + 5))
+    sampler = make(slots=slots, states=made_up.states(slots + 5), routes=routes)
     generate(sampler, requests)
     assert sampler.counts.prefill_tokens == 40 + 4 * 8 + 16 * reply_tokens
 
 
-def test_requests_that_come_one_by_one_share_a_system_prompt_from_the_third_on():
-    sampler = make(states=made_up.states(4))
+@with_and_without_routes
+def test_prompts_that_are_not_neighbours_share_a_system_prompt_from_the_third_on(routes):
+    sampler = make(slots=12, states=made_up.states(20), routes=routes)
+    generate(
+        sampler, [request(index, [1 + index % 2] * 40 + [10 + index] * 3) for index in range(12)]
+    )
+    assert sampler.counts.prefill_tokens == 2 * 2 * 40 + 12 * 2
+
+
+@with_and_without_routes
+def test_requests_that_come_one_by_one_share_a_system_prompt_from_the_third_on(routes):
+    sampler = make(states=made_up.states(4), routes=routes)
     for index in range(6):
         generate(sampler, [request(index, [1, 2] * 20 + [10 + index] * 3)])
     assert sampler.counts.prefill_tokens == 2 * 40 + 6 * 2
@@ -250,40 +293,101 @@ def prefill_of_turns(next_prompt, lookahead, **options):
     sampler = make(slots=6, lookahead=lookahead, states=made_up.states(13), **options)
     prompts = [[10 + index] * 30 + [7, 8] for index in range(6)]
     totals = [0]
+    routes = [None] * 6
     for turn in range(4):
         requests = groups(prompts, 1, max_new_tokens=20, keeps_pages=True, turn=turn)
+        requests = [replace(r, routes=given) for r, given in zip(requests, routes, strict=True)]
         outputs = generate(sampler, requests)
         prompts = [next_prompt(r.prompt, outputs[r.sample_index].tokens.tolist()) for r in requests]
+        for index, r in enumerate(requests if sampler.sizes.routes else ()):
+            history = r.prompt + outputs[index].tokens.tolist()
+            routes[index] = outputs[index].routes[: shared_length(history, prompts[index])]
         totals.append(sampler.counts.prefill_tokens)
     return [after - before for before, after in itertools.pairwise(totals)]
 
 
 @pytest.mark.parametrize("lookahead", [False, True])
-def test_a_turn_that_continues_its_history_computes_only_the_new_tokens(lookahead):
+@with_and_without_routes
+def test_a_turn_that_continues_its_history_computes_only_the_new_tokens(lookahead, routes):
     def next_prompt(prompt, reply):
         return prompt + reply + [5] * 10 + [7, 8]
 
-    assert prefill_of_turns(next_prompt, lookahead, stop_odds=9) == [6 * 31] + [6 * 12] * 3
+    prefill = prefill_of_turns(next_prompt, lookahead, stop_odds=9, routes=routes)
+    assert prefill == [6 * 31] + [6 * 12] * 3
 
 
 @pytest.mark.parametrize("lookahead", [False, True])
-def test_a_turn_that_rewrites_the_last_starts_shortly_before_the_end_of_its_prompt(lookahead):
+@with_and_without_routes
+def test_a_turn_that_rewrites_the_last_starts_shortly_before_the_end_of_its_prompt(
+    lookahead, routes
+):
     def next_prompt(prompt, reply):
         return prompt[:-2] + [5] * 12 + [7, 8]
 
     # A prompt has 12 more tokens than the one before, whose snapshot is 11 before its last token.
-    assert prefill_of_turns(next_prompt, lookahead) == [6 * 31] + [6 * (12 + 11)] * 3
+    assert prefill_of_turns(next_prompt, lookahead, routes=routes) == [6 * 31] + [6 * (12 + 11)] * 3
 
 
 @pytest.mark.parametrize("lookahead", [False, True])
-def test_after_a_stop_string_only_the_last_turn_is_computed_again(lookahead):
+@with_and_without_routes
+def test_after_a_stop_string_only_the_last_turn_is_computed_again(lookahead, routes):
     def next_prompt(prompt, reply):
         assert len(reply) == 1
         return prompt + reply + [5] * 11
 
     at_once = StopStrings(["1", "2"], as_text)
-    prefill = prefill_of_turns(next_prompt, lookahead, stop_strings=at_once)
+    prefill = prefill_of_turns(next_prompt, lookahead, stop_strings=at_once, routes=routes)
     assert prefill == [6 * 31] + [6 * (12 + 11)] * 3
+
+
+@pytest.mark.parametrize("states", [None, made_up.states(20)])
+def test_carried_samples_share_a_prompt_with_each_other_and_not_with_new_ones(states):
+    """A new sample must take the experts of the new weights."""
+    sampler = make(routes=made_up.ROUTES, states=states)
+    requests = groups([[1, 2] * 10 + [1]] * 2, 3, budget=4)
+    outputs = generate(sampler, requests[:3])
+    requests[:3] = [carried(r, outputs[r.sample_index]) for r in requests[:3]]
+    requests[:3] = [replace(r, reply=[5 + r.sample_index] * 4) for r in requests[:3]]
+    sampler.set_params(1, 1)
+    outputs = generate(sampler, requests)
+    assert sampler.counts.prefill_tokens == 20 + 3 * 4 + 20
+    for r in requests:
+        assert_routes_are_those_taken(r, outputs[r.sample_index], 1)
+
+
+def test_cached_pages_serve_a_request_only_as_far_as_its_routes_agree():
+    sampler = make(routes=made_up.ROUTES)
+    first = request(0, [1, 2] * 10 + [1])
+    routes = generate(sampler, [first])[0].routes[:20]
+    routes[13, 1] = 7
+    second = replace(first, routes=routes)
+    assert_routes_are_those_taken(second, generate(sampler, [second])[0], 0)
+    assert sampler.counts.prefill_tokens == 20 + (20 - 12)
+
+
+def test_a_sampler_that_serves_for_long_keeps_no_more_routes_than_its_pool_has_tokens():
+    sampler = make(routes=made_up.ROUTES, cache_tokens=64)
+    for index in range(40):
+        generate(sampler, [request(index, [1] * 8 + [10 + index] * 5, keeps_pages=True)])
+    branches = [sampler._session.scheduler._replicas[0].routes._root]
+    for branch in branches:
+        branches += [x for at in branch.children.values() for same in at.values() for x in same]
+    assert 0 < sum(len(branch._routes) for branch in branches) <= 64 + 4
+    assert sampler.counts.prefill_tokens == 8 + 40 * 4
+
+
+@pytest.mark.parametrize(
+    ("routes", "message"),
+    [
+        (np.zeros((4, 2, 1), int), "at most 3 positions"),
+        (np.zeros((2, 1, 2), int), r"have the shape \(2, 1, 2\)"),
+        (np.full((2, 2, 1), 256), "integers from 0 to 255"),
+        (np.full((2, 2, 1), -1), "integers from 0 to 255"),
+    ],
+)
+def test_routes_that_do_not_suit_the_request_or_the_model_are_refused(routes, message):
+    with pytest.raises(InputError, match=f"routes of sample 5 .*{message}"):
+        make(routes=made_up.ROUTES).submit([request(5, [1, 2, 1], routes=routes)])
 
 
 def test_a_window_frees_the_pages_behind_it():
