@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -72,6 +72,8 @@ class Turn:
     observation: str = ""
     """In an episode, the prompt's text from where it leaves the earlier turns."""
     completion: str = ""
+    routes: ndarray | None = field(default=None, compare=False)
+    """The sampler's choice of experts, from the first position that the turn before lacks."""
 
     @property
     def sequence(self) -> list[int]:
@@ -81,6 +83,27 @@ class Turn:
         """Whether this turn's prompt begins with all that the turn `before` read and wrote."""
         read = before.sequence
         return self.prompt_tokens[: len(read)] == read
+
+
+def first_routes(turns: Sequence[Turn], positions: int | None = None) -> ndarray | None:
+    """The routes of the last turn's first `positions`, or of all; None if any are unknown.
+
+    A position is a token that the model has read, so a turn's last token is none.
+    """
+    from numpy import concatenate  # Reward processes import this module, and need no NumPy.
+
+    parts = []
+    for turn in reversed(turns):
+        if turn.routes is None:
+            return None
+        read = len(turn.prompt_tokens) + len(turn.tokens) - 1
+        start = read - len(turn.routes)
+        positions = read if positions is None else positions
+        parts.append(turn.routes[: max(0, positions - start)])
+        positions = min(positions, start)
+        if not positions:
+            return concatenate(parts[::-1])
+    return None
 
 
 def shared_length(a: list[int], b: list[int]) -> int:
@@ -171,6 +194,11 @@ class Trajectory:
     turns: tuple[Turn, ...] = ()
     is_episode: bool = False
     """Whether the turns are an agent's, and not a row's."""
+    routes: ndarray | None = None
+    """The sampler's choice of experts for a single response and its prompt. Turns have their own.
+
+    Its shape is [positions, expert layers, active experts].
+    """
 
     @property
     def longest_turn(self) -> int:
@@ -188,7 +216,9 @@ class Trajectory:
     def truncated(self, length: int) -> Trajectory:
         """A copy with only the first `length` tokens and their fields."""
         fields = {name: values[:length] for name, values in self.fields.items()}
-        return replace(self, tokens=self.tokens[:length], fields=fields)
+        lost = len(self.tokens[length:])
+        routes = None if self.routes is None else self.routes[: len(self.routes) - lost]
+        return replace(self, tokens=self.tokens[:length], fields=fields, routes=routes)
 
     def as_sample(self, prompt: Prompt) -> Sample:
         """The finished trajectory as a user's function sees it. The row is not copied."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.trainer.sequence import Tokens, TrainSequence
-from jaxrl.types import Trajectory, Turn
+from jaxrl.types import Trajectory, Turn, first_routes
 
 
 def train_sequences(
@@ -19,11 +19,19 @@ def train_sequences(
     """
     fields = {**trajectory.fields, **added_fields}
     if not trajectory.turns:
-        return [TrainSequence(prompt_tokens=prompt_tokens, tokens=trajectory.tokens, fields=fields)]
+        sequence = TrainSequence(
+            prompt_tokens=prompt_tokens,
+            tokens=trajectory.tokens,
+            fields=fields,
+            routes=trajectory.routes,
+        )
+        return [sequence]
 
     sequences = []
     start = 0
+    turns_so_far: list[Turn] = []
     for turns in _unbroken_runs(trajectory.turns):
+        turns_so_far += turns
         prompt = turns[0].prompt_tokens
         tokens = np.array(turns[-1].sequence[len(prompt) :], np.int32)
         loss_mask = np.zeros(len(tokens), bool)
@@ -33,9 +41,14 @@ def train_sequences(
         span = slice(start, start + int(loss_mask.sum()))
         start = span.stop
         spread = {name: _spread(values, span, loss_mask) for name, values in fields.items()}
-        sequences.append(
-            TrainSequence(prompt_tokens=prompt, tokens=tokens, fields=spread, loss_mask=loss_mask)
+        sequence = TrainSequence(
+            prompt_tokens=prompt,
+            tokens=tokens,
+            fields=spread,
+            loss_mask=loss_mask,
+            routes=first_routes(turns_so_far),
         )
+        sequences.append(sequence)
     return sequences
 
 

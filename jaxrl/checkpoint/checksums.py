@@ -1,14 +1,14 @@
 """Checksums of a checkpoint's arrays.
 
 Orbax has none for an array's values, so a data file with a few zeroed blocks would load as other
-weights. These are computed on the devices, and do not depend on how an array is sharded.
+weights. These are computed where an array lies, and do not depend on how an array is sharded.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 Checksums = dict[str, dict[str, int]]
 """By an array's path, a map from the type that it had to the sum of its bit patterns."""
@@ -18,9 +18,7 @@ def checksums(items: Mapping[str, Any]) -> Checksums:
     """All hosts call this."""
     arrays = jax.tree.leaves_with_path(dict(items))
     return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): {
-            array.dtype.name: int(_sum_of_bits(array))
-        }
+        jax.tree_util.keystr(path, simple=True, separator="/"): {array.dtype.name: _checksum(array)}
         for path, array in arrays
     }
 
@@ -34,7 +32,15 @@ def first_altered(items: Mapping[str, Any], saved: Checksums) -> str | None:
     return None
 
 
-@jax.jit
-def _sum_of_bits(array: jax.Array) -> jax.Array:
+def _checksum(array: np.ndarray | jax.Array) -> int:
+    if isinstance(array, np.ndarray):
+        return int(_sum_of_bits(array.reshape(-1)))
+    return int(_on_devices(array))
+
+
+def _sum_of_bits(array: np.ndarray | jax.Array) -> Any:
     bits = 8 * min(array.dtype.itemsize, 4)
-    return array.view(f"uint{bits}").sum(dtype=jnp.uint32)
+    return array.view(f"uint{bits}").sum(dtype=np.uint32)
+
+
+_on_devices = jax.jit(_sum_of_bits)

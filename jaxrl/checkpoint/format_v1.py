@@ -3,8 +3,8 @@
 Users' checkpoints depend on the strings in this file, and on no Python name. A key may be added if
 its absence has a meaning. Any other change takes a new version, and a migration from this one.
 
-A checkpoint is the Orbax folder `checkpoints/<step>`, with three items. The parameters are stored
-under their Hugging Face names, and the settings under their public names.
+A checkpoint is the Orbax folder `checkpoints/<step>`, with up to four items. The parameters are
+stored under their Hugging Face names, and the settings under their public names.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxrl.checkpoint.carried_routes import CarriedRoutes
 from jaxrl.checkpoint.state import Fingerprint, HubCommit, RunIdentity, RunState, TrainerState
 from jaxrl.config.parse import parse
 from jaxrl.errors import InputError
@@ -43,6 +44,11 @@ PARAMS_ITEM = "weights"
 """The trained parameters: all of them, or a LoRA adapter's."""
 OPTIMIZER_ITEM = "optimizer"
 """The optimizer's state. It is absent if the optimizer has none."""
+ROUTES_ITEM = "routes"
+"""One array under the same key, with the carried samples' routes. It is absent if they have none.
+
+The state has its shape and type, and each response's or turn's span in it.
+"""
 STATE_ITEM = "state"
 """The JSON object that `encode_run` or `encode_trainer` gives."""
 
@@ -111,10 +117,27 @@ def encode_run(state: RunState) -> dict[str, Any]:
         "judges": state.scoring_digest,
         "teacher": state.teacher,
         "collector": state.collector,
+        **_describe_routes(state.routes),
     }
 
 
-def decode_run(stored: Json) -> RunState:
+def _describe_routes(routes: np.ndarray | None) -> dict[str, Any]:
+    if routes is None:
+        return {}
+    return {"routes": {"shape": list(routes.shape), "dtype": routes.dtype.name}}
+
+
+def routes_item(routes: np.ndarray | None) -> dict[str, Any]:
+    return {} if routes is None else {ROUTES_ITEM: {ROUTES_ITEM: routes}}
+
+
+def empty_routes(stored: Json) -> np.ndarray | None:
+    """An array of the shape and type of a run's stored routes, or None if it has none."""
+    described = stored.get("routes")
+    return described and np.empty(described["shape"], described["dtype"])
+
+
+def decode_run(stored: Json, routes: np.ndarray | None = None) -> RunState:
     origin = stored["origin"]
     return RunState(
         step=stored["step"],
@@ -131,6 +154,7 @@ def decode_run(stored: Json) -> RunState:
         scoring_digest=stored.get("judges", ""),
         teacher=stored.get("teacher"),
         collector=stored["collector"],
+        routes=routes,
     )
 
 
@@ -253,8 +277,11 @@ def _without_defaults(*, partial_rotary_factor: float, **parts: Any) -> dict[str
     return stored
 
 
-def encode_collector(state: CollectorState) -> dict[str, Any]:
-    """The carried groups are stored without their prompts, which the data gives again."""
+def encode_collector(state: CollectorState, routes: CarriedRoutes) -> dict[str, Any]:
+    """The carried groups are stored without their prompts, which the data gives again.
+
+    Their routes are added to `routes`.
+    """
     ledger = state.ledger
     return {
         "prompt_source": dict(state.source_state),
@@ -265,12 +292,14 @@ def encode_collector(state: CollectorState) -> dict[str, Any]:
             "failed": ledger.failed,
             "pending": ledger.pending,
         },
-        "ready": [_encode_group(group) for group in state.ready],
-        "running": [_encode_group(group) for group in state.running],
+        "ready": [_encode_group(group, routes) for group in state.ready],
+        "running": [_encode_group(group, routes) for group in state.running],
     }
 
 
-def decode_collector(stored: Json, get_draw: Callable[[int], Draw]) -> CollectorState:
+def decode_collector(
+    stored: Json, get_draw: Callable[[int], Draw], routes: np.ndarray | None = None
+) -> CollectorState:
     counts = stored["ledger"]
     ledger = Ledger(
         drawn=counts["drawn"],
@@ -283,24 +312,28 @@ def decode_collector(stored: Json, get_draw: Callable[[int], Draw]) -> Collector
         # Where the iterator's state is absent, the count of draws is its position.
         source_state=stored.get("prompt_source", {"next_index": ledger.drawn}),
         ledger=ledger,
-        ready=tuple(_decode_group(group, get_draw) for group in stored.get("ready", ())),
-        running=tuple(_decode_group(group, get_draw) for group in stored.get("running", ())),
+        ready=tuple(_decode_group(group, get_draw, routes) for group in stored.get("ready", ())),
+        running=tuple(
+            _decode_group(group, get_draw, routes) for group in stored.get("running", ())
+        ),
     )
 
 
-def _encode_group(group: Group) -> dict[str, Any]:
+def _encode_group(group: Group, routes: CarriedRoutes) -> dict[str, Any]:
     return {
         "draw_index": group.draw.index,
-        "responses": [_encode_trajectory(trajectory) for trajectory in group.trajectories],
+        "responses": [_encode_trajectory(trajectory, routes) for trajectory in group.trajectories],
     }
 
 
-def _decode_group(stored: Json, get_draw: Callable[[int], Draw]) -> Group:
-    trajectories = tuple(_decode_trajectory(trajectory) for trajectory in stored["responses"])
+def _decode_group(
+    stored: Json, get_draw: Callable[[int], Draw], routes: np.ndarray | None
+) -> Group:
+    trajectories = tuple(_decode_trajectory(sample, routes) for sample in stored["responses"])
     return Group(draw=get_draw(stored["draw_index"]), trajectories=trajectories)
 
 
-def _encode_trajectory(trajectory: Trajectory) -> dict[str, Any]:
+def _encode_trajectory(trajectory: Trajectory, routes: CarriedRoutes) -> dict[str, Any]:
     score = trajectory.score
     stored: dict[str, Any] = {
         "sample_index": trajectory.sample_index,
@@ -308,16 +341,17 @@ def _encode_trajectory(trajectory: Trajectory) -> dict[str, Any]:
         "completion": trajectory.completion,
         "tokens": _encode_array(trajectory.tokens, _INTEGERS),
         "score": {"reward": score.reward, "parts": score.parts, "failure": score.failure},
+        **_encode_routes(trajectory.routes, routes),
     }
     for name, values in trajectory.fields.items():
         key, number_type = _TOKEN_FIELDS[name]
         stored[key] = _encode_array(values, number_type)
     if trajectory.is_episode:
-        stored["turns"] = list(_encode_turns(trajectory.turns))
+        stored["turns"] = list(_encode_turns(trajectory.turns, routes))
     return stored
 
 
-def _decode_trajectory(stored: Json) -> Trajectory:
+def _decode_trajectory(stored: Json, routes: np.ndarray | None) -> Trajectory:
     score = stored["score"]
     fields = {
         name: _decode_array(stored[key], number_type)
@@ -330,12 +364,13 @@ def _decode_trajectory(stored: Json) -> Trajectory:
         stop_reason=stored["stop_reason"],
         completion=stored["completion"],
         score=Score(reward=score["reward"], parts=tuple(score["parts"]), failure=score["failure"]),
-        turns=tuple(_decode_turns(stored.get("turns", ()))),
+        turns=tuple(_decode_turns(stored.get("turns", ()), routes)),
         is_episode="turns" in stored,
+        routes=_decode_routes(stored, routes),
     )
 
 
-def _encode_turns(turns: Iterable[Turn]) -> Iterator[dict[str, Any]]:
+def _encode_turns(turns: Iterable[Turn], routes: CarriedRoutes) -> Iterator[dict[str, Any]]:
     """A turn's prompt is stored from where it departs from the turn before."""
     before: list[int] = []
     for turn in turns:
@@ -347,11 +382,12 @@ def _encode_turns(turns: Iterable[Turn]) -> Iterator[dict[str, Any]]:
             "stop_reason": turn.stop_reason,
             "observation": turn.observation,
             "completion": turn.completion,
+            **_encode_routes(turn.routes, routes),
         }
         before = turn.sequence
 
 
-def _decode_turns(stored_turns: Iterable[Json]) -> Iterator[Turn]:
+def _decode_turns(stored_turns: Iterable[Json], routes: np.ndarray | None) -> Iterator[Turn]:
     before: list[int] = []
     for stored in stored_turns:
         new_prompt_tokens = _decode_array(stored["prompt_tokens"], _INTEGERS).tolist()
@@ -361,9 +397,22 @@ def _decode_turns(stored_turns: Iterable[Json]) -> Iterator[Turn]:
             stop_reason=stored["stop_reason"],
             observation=stored["observation"],
             completion=stored["completion"],
+            routes=_decode_routes(stored, routes),
         )
         yield turn
         before = turn.sequence
+
+
+def _encode_routes(own: np.ndarray | None, routes: CarriedRoutes) -> dict[str, Any]:
+    return {} if own is None else {"routes": routes.add(own)}
+
+
+def _decode_routes(stored: Json, routes: np.ndarray | None) -> np.ndarray | None:
+    if "routes" not in stored:
+        return None
+    assert routes is not None
+    start, end = stored["routes"]
+    return routes[start:end]
 
 
 def _encode_array(values: Any, number_type: str) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from jaxrl.config.schema import Config
 
 Fingerprint = dict[str, Any]
@@ -63,6 +65,8 @@ class RunState:
     teacher: Fingerprint | None
     collector: Mapping[str, Any]
     """The collector's state as it is stored. Decoding it takes the run's data."""
+    routes: np.ndarray | None = None
+    """The routes of the collector's samples, joined. They are stored as an item of their own."""
 
 
 def model_differences(before: Fingerprint, after: Fingerprint) -> list[str]:

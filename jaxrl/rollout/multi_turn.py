@@ -20,7 +20,7 @@ from jaxrl.rollout.base import SampledRollout
 from jaxrl.rollout.replay import EpisodeEvent, EpisodeLimits, EpisodeReplay
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import Output, Request, SamplingParams
-from jaxrl.types import Draw, Group, Trajectory, Turn, all_trajectories, shared_length
+from jaxrl.types import Draw, Group, Trajectory, Turn, all_trajectories, first_routes, shared_length
 
 Episodes = dict[int, Trajectory]
 """By sample index."""
@@ -137,16 +137,18 @@ class MultiTurnRollout(SampledRollout):
 
     def _request(self, episode: Trajectory, draw: Draw, tokens: int) -> Request:
         *earlier, turn = episode.turns
-        history = earlier[-1].sequence[:-1] if earlier else []
+        inherited = _inherited_positions(episode.turns)
+        routes = first_routes(episode.turns) if turn.tokens else first_routes(earlier, inherited)
         return Request(
             sample_index=episode.sample_index,
             prompt=turn.prompt_tokens,
             params=replace(self._sampling, max_new_tokens=self._limits.allowed_tokens(turn)),
             reply=turn.tokens,
+            routes=routes,
             budget=tokens,
             group=draw.index,
             turn=len(earlier),
-            computed_before=shared_length(history, turn.prompt_tokens[:-1]),
+            computed_before=inherited,
             keeps_pages=True,
         )
 
@@ -154,8 +156,32 @@ class MultiTurnRollout(SampledRollout):
         *earlier, turn = episode.turns
         tokens = turn.tokens + output.tokens.tolist()
         text = self._chat.tokenizer.completion(tokens) if output.stop_reason else ""
-        turn = replace(turn, tokens=tokens, stop_reason=output.stop_reason, completion=text)
+        turn = replace(
+            turn,
+            tokens=tokens,
+            stop_reason=output.stop_reason,
+            completion=text,
+            routes=_own_routes(episode.turns, output.routes),
+        )
         return replace(episode.extended(output.tokens, output.fields), turns=(*earlier, turn))
+
+
+def _inherited_positions(turns: Sequence[Turn]) -> int:
+    """How many of the last turn's first positions the turn before it has computed."""
+    *earlier, turn = turns
+    history = earlier[-1].sequence[:-1] if earlier else []
+    return shared_length(history, turn.prompt_tokens[:-1])
+
+
+def _own_routes(turns: Sequence[Turn], routes: np.ndarray | None) -> np.ndarray | None:
+    """Of the routes of all the last turn's positions, those that no earlier turn holds.
+
+    If each turn kept them all, an episode's memory would grow with the square of its turns.
+    """
+    if routes is None:
+        return None
+    is_history_known = all(turn.routes is not None for turn in turns[:-1])
+    return routes[_inherited_positions(turns) :].copy() if is_history_known else routes
 
 
 def _poll(busy: dict[int, EpisodeReplay], episodes: Episodes) -> list[EpisodeEvent]:

@@ -42,6 +42,7 @@ class SingleTurnRollout(SampledRollout):
                 prompt=draw.prompt.tokens,
                 params=self._sampling,
                 reply=samples[index].tokens.tolist() if index in samples else (),
+                routes=samples[index].routes if index in samples else None,
                 budget=tokens,
                 group=draw.index,
             )
@@ -73,6 +74,7 @@ def _grown(before: Trajectory | None, output: Output) -> Trajectory:
             tokens=output.tokens,
             fields=output.fields,
             stop_reason=output.stop_reason,
+            routes=output.routes,
         )
     grown = before.extended(output.tokens, output.fields)
-    return replace(grown, stop_reason=output.stop_reason, completion="")
+    return replace(grown, stop_reason=output.stop_reason, completion="", routes=output.routes)

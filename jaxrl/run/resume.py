@@ -88,7 +88,7 @@ def check_resume(saved: RunState, now: RunState) -> list[str]:
 
 def restore_collector(collector: Collector, saved: RunState, now: RunState) -> list[str]:
     """Give the collector its carried groups back, and describe any change to them."""
-    state = format_v1.decode_collector(saved.collector, collector.source.get)
+    state = format_v1.decode_collector(saved.collector, collector.source.get, saved.routes)
     if not state.ledger.pending or _scores_alike(saved, now):
         collector.restore(state)
         return []

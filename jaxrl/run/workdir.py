@@ -11,7 +11,7 @@ from typing import Any
 from jaxrl.checkpoint import format_v1
 from jaxrl.checkpoint.faults import DamagedCheckpoint, WriteFailed
 from jaxrl.checkpoint.folders import checkpoint_folder, finished_steps, remove_unfinished
-from jaxrl.checkpoint.manager import CheckpointManager, read_state
+from jaxrl.checkpoint.manager import CheckpointManager, read_state, restore_items
 from jaxrl.checkpoint.ref import read_run
 from jaxrl.checkpoint.state import RunState
 from jaxrl.distributed.hosts import HostGroup
@@ -77,7 +77,13 @@ class Workdir:
     def read_checkpoint(self) -> RunState | None:
         """The state of the newest checkpoint. The leader reads it, and each host gets it once."""
         stored = self._hosts.broadcast(self._read_newest_state)
-        return format_v1.decode_run(stored) if stored else None
+        if not stored:
+            return None
+        routes = format_v1.empty_routes(stored)
+        if routes is not None:
+            items = restore_items(self.path, stored["step"], format_v1.routes_item(routes))
+            routes = items[format_v1.ROUTES_ITEM][format_v1.ROUTES_ITEM]
+        return format_v1.decode_run(stored, routes)
 
     def set_aside(self, damage: DamagedCheckpoint) -> None:
         """Move the newest checkpoint away. Raise `damage` if it is another's, or the only one."""
@@ -160,6 +166,7 @@ class Workdir:
     def save_checkpoint(self, state: RunState, items: Mapping[str, Any]) -> None:
         """Start to save in the background, once the records are safe: they never lag behind."""
         self._write_on_leader(self._store.sync)
+        items = {**items, **format_v1.routes_item(state.routes)}
         self._manager.save(state.step, format_v1.encode_run(state), items, self._records.notes)
 
     def wait_for_checkpoint(self) -> None:

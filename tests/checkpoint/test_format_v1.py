@@ -11,6 +11,7 @@ import pytest
 
 import jaxrl
 from jaxrl.checkpoint import format_v1
+from jaxrl.checkpoint.carried_routes import CarriedRoutes
 from jaxrl.checkpoint.manager import read_state
 from jaxrl.checkpoint.state import model_differences
 from jaxrl.models.layers import Lora
@@ -111,7 +112,9 @@ def through_json(stored):
 def test_a_stored_state_is_written_again_as_it_was_read(kind):
     stored = stored_state(kind)
     state = format_v1.decode_run(stored)
-    collector = format_v1.encode_collector(format_v1.decode_collector(state.collector, draw))
+    collector = format_v1.encode_collector(
+        format_v1.decode_collector(state.collector, draw), CarriedRoutes()
+    )
     written = through_json(format_v1.encode_run(replace(state, collector=collector)))
     drawn = stored["collector"].pop("stream")["drawn"]
     stored["collector"]["prompt_source"] = {"next_index": drawn}
@@ -140,8 +143,9 @@ def sample(index, tokens, **others):
     return Trajectory(sample_index=index, tokens=tokens, fields=fields, **others)
 
 
+ROUTES = np.arange(24, dtype=np.uint8).reshape(4, 3, 2)
 TURNS = (
-    Turn([1, 3, 4], [5, 2], observation="a", completion="b"),
+    Turn([1, 3, 4], [5, 2], observation="a", completion="b", routes=ROUTES),
     Turn([1, 3, 4, 5, 2, 6], [7], "length", observation="it continues", completion="é"),
     Turn([1, 3, 9], [8, 2], observation="the template rewrote the past"),
     Turn([1, 3], [], None, observation="it is shorter, and still open"),
@@ -149,7 +153,7 @@ TURNS = (
 ANSWERS = (
     sample(0, [2**31 - 1, 2], stop_reason="stop", completion="é", score=Score(0.1, (1.0, -0.9))),
     sample(1, [3, 4], stop_reason="length", score=Score(None, failure="it raised")),
-    sample(2, [5], stop_reason=None),
+    sample(2, [5], stop_reason=None, routes=ROUTES[1:2]),
 )
 EPISODES = (
     sample(0, [5, 2, 7], stop_reason="length", turns=TURNS[:2], is_episode=True, score=Score(1.0)),
@@ -166,7 +170,9 @@ def test_carried_groups_come_back_bit_for_bit_and_in_their_order(samples):
         ready=(Group(draw(9), samples[:2]), Group(draw(7), samples[:1])),
         running=(Group(draw(8), samples), Group(draw(13))),
     )
-    restored = format_v1.decode_collector(through_json(format_v1.encode_collector(state)), draw)
+    routes = CarriedRoutes()
+    stored = through_json(format_v1.encode_collector(state, routes))
+    restored = format_v1.decode_collector(stored, draw, routes.joined())
     np.testing.assert_equal(dataclasses.asdict(restored), dataclasses.asdict(state))
     for before, after in zip(samples, restored.running[0].trajectories, strict=True):
         assert after.tokens.dtype == before.tokens.dtype
@@ -176,5 +182,5 @@ def test_carried_groups_come_back_bit_for_bit_and_in_their_order(samples):
 
 def test_a_turn_does_not_store_again_what_it_shares_with_the_turn_before():
     state = CollectorState(source_state={}, running=(Group(draw(0), EPISODES[2:]),))
-    (episode,) = format_v1.encode_collector(state)["running"][0]["responses"]
+    (episode,) = format_v1.encode_collector(state, CarriedRoutes())["running"][0]["responses"]
     assert [turn["shared_tokens"] for turn in episode["turns"]] == [0, 5, 2, 2]

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from jaxrl.checkpoint.carried_routes import CarriedRoutes
 from jaxrl.checkpoint.format_v1 import decode_collector, encode_collector
 from jaxrl.config.consistency import check_training
 from jaxrl.data.prompt_source import PromptSource
@@ -169,12 +170,12 @@ def test_any_run_ends_balanced_within_its_limits_and_a_restored_one_is_the_same(
     sizes = []
     while subject.collector.remaining:
         restored = Subject(rows, epochs, passes, shuffle, **settings)
-        saved = json.loads(json.dumps(encode_collector(subject.collector.state)))
+        saved = json.loads(json.dumps(encode_collector(subject.collector.state, CarriedRoutes())))
         restored.collector.restore(decode_collector(saved, restored.source.get))
         restored.version = subject.version
         assert restored.collect() == subject.collect()
-        assert encode_collector(restored.collector.state) == encode_collector(
-            subject.collector.state
+        assert encode_collector(restored.collector.state, CarriedRoutes()) == encode_collector(
+            subject.collector.state, CarriedRoutes()
         )
 
         sizes.append(len(subject.last.accepted))
