@@ -80,7 +80,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--settings", nargs="+", type=scoped, default=[], help="JSON, instead of tools.py's")
     add("--no_warm", action="store_true", help="do not start `short` again on a warm cache")
-    add("--model", default=MODEL, help="a Llama-family folder or hub name")
+    add("--model", default=MODEL, help="a folder or a hub name")
     add("--memory_gib", type=float, help="a run that needs more is ended; by default what is free")
     add("--results", type=Path, default=Path("runs/compare.jsonl"), help="logs go beside it")
     add("--redo", nargs="+", choices=DRIVERS, default=[], help="replace these tools' results")
@@ -224,7 +224,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(str(error))
     if todo:
         model = find_model(flags.model)
-        shape = Shape.of(json.loads((model / "config.json").read_text()))
+        config = json.loads((model / "config.json").read_text())
+        shape = Shape.of(config) if Shape.describes(config) else None
         if any(machine.shape != shape for machine in results.machines):
             parser.error(f"{flags.results} holds results for another model")
         flags.results.parent.mkdir(parents=True, exist_ok=True)

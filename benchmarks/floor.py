@@ -29,6 +29,11 @@ class Shape:
         mlp = 3 * layers * config["intermediate_size"]
         return cls(hidden * (2 * query + cache + mlp), hidden * config["vocab_size"], query, cache)
 
+    @staticmethod
+    def describes(config: Mapping[str, Any]) -> bool:
+        """Whether the model has neither experts nor linear attention, which no floor counts."""
+        return not any("expert" in name or name.startswith("linear_") for name in config)
+
     @property
     def weights(self) -> int:
         return self.layer_weights + self.head_weights

@@ -29,8 +29,8 @@ class Machine:
     """The line of a results file that describes the machine."""
 
     peaks: Peaks
-    shape: Shape
-    """Of the model, so that the file alone gives the floors."""
+    shape: Shape | None
+    """Of the model, so that the file alone gives the floors. None for one that has no floor."""
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Results:
 
 def _parse(fields: dict[str, Any]) -> Run | Machine:
     if "peaks" in fields:
-        return Machine(Peaks(*fields["peaks"]), Shape(**fields["shape"]))
+        return Machine(Peaks(*fields["peaks"]), fields["shape"] and Shape(**fields["shape"]))
     for name in ("outcome", "warm"):
         if given := fields[name]:
             fields[name] = Outcome(**given | {"steps": [Step(**s) for s in given["steps"]]})

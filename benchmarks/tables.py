@@ -123,16 +123,19 @@ def _floors(workload: Workload, runs: Sequence[Run], shape: Shape, peaks: Peaks)
     return _times(workload, [(s, sum(f), f.prefill + f.decode, f.update) for s, f in floors])
 
 
-def _speed(workload: Workload, runs: Mapping[str, list[Run]], shape: Shape, peaks: Peaks) -> str:
+def _speed(
+    workload: Workload, runs: Mapping[str, list[Run]], shape: Shape | None, peaks: Peaks
+) -> str:
     figures = {tool: _figures(workload, own) for tool, own in runs.items()}
     rows = {tool: _cells(own) for tool, own in figures.items()}
     if ours := figures.pop("jaxrl", None):
         if peers := {tool: figures.pop(tool) for tool in TRAINING_PEERS if tool in figures}:
             rows["Better peer / jaxrl"] = {c: _ratio(c, ours[c], peers) for c in ours}
         rows |= {f"{tool} / jaxrl": _ratios(theirs, ours) for tool, theirs in figures.items()}
-        floors = _floors(workload, runs["jaxrl"], shape, peaks)
-        rows["Floor"] = _cells(floors)
-        rows["jaxrl / floor"] = _ratios(ours, floors)
+        if shape:
+            floors = _floors(workload, runs["jaxrl"], shape, peaks)
+            rows["Floor"] = _cells(floors)
+            rows["jaxrl / floor"] = _ratios(ours, floors)
     return table(rows)
 
 

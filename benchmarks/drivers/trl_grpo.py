@@ -25,7 +25,7 @@ class Observer(transformers.TrainerCallback):
 
     def __init__(self, model: Any) -> None:
         self.stopwatch = Stopwatch()
-        self._weight = model.model.layers[0].mlp.down_proj.weight
+        self._weight = model.get_input_embeddings().weight
         self._before = self._weight.detach().clone()
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:

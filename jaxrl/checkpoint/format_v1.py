@@ -19,7 +19,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrl.checkpoint.carried_routes import CarriedRoutes
-from jaxrl.checkpoint.state import Fingerprint, HubCommit, RunIdentity, RunState, TrainerState
+from jaxrl.checkpoint.state import (
+    PARTS,
+    Fingerprint,
+    HubCommit,
+    RunIdentity,
+    RunState,
+    TrainerState,
+)
 from jaxrl.config.parse import parse
 from jaxrl.errors import InputError
 from jaxrl.types import (
@@ -214,15 +221,14 @@ def encode_model(
         "template arguments": model.settings.template_arguments or {},
         "LoRA settings": lora and {"rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets},
     }
-    stored |= _encode_later_parts(spec)
+    if parts := _encode_parts(spec):
+        stored[PARTS] = parts
     stored["rope_scaling"] |= _without_defaults(
         llama_4_scaling_beta=scaling.llama_4_scaling_beta,
         partial_rotary_factor=scaling.partial_rotary_factor,
         short_factor=scaling.short_factor,
         long_factor=scaling.long_factor,
     )
-    if scaling.rope_type == "longrope":
-        stored["model.long_rope"] = scaling.is_long
     if lora and model.settings.random_weights:
         stored["run.seed of the random base"] = model.seed
     if base is not None:
@@ -232,11 +238,13 @@ def encode_model(
     return json.loads(json.dumps(stored))  # with lists for tuples, as a checkpoint gives it back
 
 
-def _encode_later_parts(spec: ModelSpec) -> dict[str, Any]:
+def _encode_parts(spec: ModelSpec) -> dict[str, Any]:
     """The parts that most models lack. A key is absent if the model lacks its part."""
     delta_net = spec.delta_net
     experts = spec.experts
-    return _without_defaults(
+    long_rope = {"model.long_rope": {"is_long": True}} if spec.rope_scaling.is_long else {}
+    return long_rope | _without_defaults(
+        wrapper_type=spec.wrapper_type,
         partial_rotary_factor=spec.partial_rotary_factor,
         layers_without_rope=spec.layers_without_rope,
         use_qk_norm=spec.use_qk_norm,

@@ -10,6 +10,8 @@ from jaxrl.config.schema import Config
 
 Fingerprint = dict[str, Any]
 """What a model is, wherever its files lie: a map from each trait's name to a JSON value."""
+PARTS = "parts"
+"""The trait that holds the parts which most models lack. A part that is absent there is lacking."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +73,12 @@ class RunState:
 
 def model_differences(before: Fingerprint, after: Fingerprint) -> list[str]:
     """A line for each trait that differs. A trait that `after` has not looked at is skipped."""
+    pairs = {name: (old, after.get(name, old)) for name, old in before.items() if name != PARTS}
+    old_parts = before.get(PARTS, {})
+    new_parts = after.get(PARTS, {})
+    pairs |= {name: (old_parts.get(name), new_parts.get(name)) for name in old_parts | new_parts}
     lines = []
-    for name, old in before.items():
-        new = after.get(name, old)
+    for name, (old, new) in pairs.items():
         if new != old:
             detail = "" if isinstance(old, str) else f" ({old} -> {new})"
             lines.append(f"model.path: other {name}{detail}")

@@ -16,7 +16,7 @@ from jaxrl.checkpoint.manager import read_state
 from jaxrl.checkpoint.state import model_differences
 from jaxrl.models.layers import Lora
 from jaxrl.models.rope import RopeScaling
-from jaxrl.models.spec import ModelSpec
+from jaxrl.models.spec import DeltaNetSpec, ExpertsSpec, ModelSpec
 from jaxrl.types import CollectorState, Draw, Group, Ledger, Prompt, Score, Trajectory, Turn
 from tests import fakes, helpers
 
@@ -26,11 +26,20 @@ STORED = helpers.ROOT / "tests" / "stored"
 KINDS = ["carried_groups", "unfinished_episode", "lora", "custom_optimizer", "sft"]
 # The settings that are newer than the stored runs.
 ADDED_SETTINGS = [
+    "mesh.expert",
+    "model.chat_template",
+    "model.long_rope",
+    "model.replay_routing",
     "model.revision",
     "reward.arguments",
     "rollout.cache_tokens_per_replica",
     "rollout.limit_reward",
+    "rollout.tool_format",
 ]
+PARTS = {
+    "delta_net": DeltaNetSpec(key_heads=1, value_heads=2, key_dim=3, value_dim=4, conv_width=5),
+    "experts": ExpertsSpec(count=4, active=2, size=8, renormalizes=True),
+}
 
 
 def field_names(kind):
@@ -59,9 +68,10 @@ def test_each_field_of_a_model_is_stored_and_a_change_to_it_is_noticed(model, ki
         changed = {name if kind is RopeScaling else "factor": 77}
         other.spec = replace(model.spec, rope_scaling=replace(model.spec.rope_scaling, **changed))
     else:
-        other.spec = replace(model.spec, **{name: 77})
+        other.spec = replace(model.spec, **{name: PARTS.get(name, 77)})
     (difference,) = model_differences(fingerprint(model), fingerprint(other))
     assert name in difference
+    assert len(model_differences(fingerprint(other), fingerprint(model))) == 1
 
 
 def key_paths(stored, prefix=""):
