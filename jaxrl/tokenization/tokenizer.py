@@ -97,6 +97,7 @@ class Tokenizer:
                 return self._checked(prompt)
             raise InputError("the prompt is a list of messages, but the model has no chat template")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        _refuse_media(messages)
         arguments = arguments or {}
         template = self._template
         if self._tool_template and arguments.get("tools") is not None:
@@ -154,6 +155,16 @@ class Tokenizer:
         """The text of sampled tokens, without its stop token and without the `skipped` ids."""
         said = tokens[:-1] if tokens[-1] in self.stop_ids else tokens
         return self.decode([token for token in said if token not in skipped] if skipped else said)
+
+
+def _refuse_media(messages: Messages) -> None:
+    """A multimodal model's template would write a token for an image that the model never sees."""
+    for message in messages:
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            kind = part.get("type") if isinstance(part, dict) else None
+            if isinstance(kind, str) and any(word in kind for word in ("image", "video", "audio")):
+                raise InputError(f"the prompt has a part of type {kind!r:.40}; only text is read")
 
 
 def _template_sources(folder: Path, settings: dict[str, Any]) -> tuple[str | None, str | None]:
