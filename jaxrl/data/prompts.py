@@ -87,7 +87,8 @@ class PromptSet:
         if not fits.any():
             raise InputError(
                 f"Every {self._UNIT} in {', '.join(patterns)} is over {max_tokens} tokens "
-                f"(data.max_prompt_tokens); the shortest has {_count(lengths.min())}.{length_advice}"
+                f"(data.max_prompt_tokens); the shortest has {_count(lengths.min())}."
+                f"{length_advice}"
             )
         self._kept = np.flatnonzero(fits)
         self.dropped = len(lengths) - len(self._kept)

@@ -78,9 +78,9 @@ class UnusedLog:
         self._first_places.setdefault(unused, where)
 
     def refuse_media(self) -> None:
-        """Refuse images, videos and sound. Whoever chose a multimodal model expects it to see them."""
+        """Refuse images, videos and sound, which a multimodal model is expected to see."""
         for unused, where in self._first_places.items():
-            if unused.reason == _MEDIA:
+            if unused.reason == _MEDIA and unused.name.casefold() != "objects":
                 raise InputError(
                     f"{where} has {unused.name}, but a multimodal model is trained on text alone. "
                     "Remove such rows, or rename the column if the text is enough."

@@ -142,6 +142,46 @@ _GEMMA = Family(
     activation="gelu",
     scales_embeddings=True,
 )
+_GEMMA4 = replace(
+    _GEMMA,
+    settings={
+        **_GEMMA_SETTINGS,
+        "query_pre_attn_scalar": 1,
+        "sliding_window": 512,
+        "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "per_layer_config": None,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": None,
+        "attention_k_eq_v": False,
+        "num_kv_shared_layers": 0,
+        "use_double_wide_mlp": False,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 262144,
+        "enable_moe_block": False,
+        "num_experts": None,
+        "num_experts_per_tok": None,
+        "moe_intermediate_size": None,
+        "norm_topk_prob": True,
+    },
+    fixed={
+        **_GEMMA.fixed,
+        "use_bidirectional_attention": "vision",  # Only an image's tokens see both ways.
+        "query_pre_attn_scalar": 1,
+        "norm_topk_prob": True,
+    },
+    aliases={
+        "top_k_experts": "num_experts_per_tok",
+        "expert_intermediate_size": "moe_intermediate_size",
+    },
+    full_every=6,
+    zero_centred_norms=False,
+    scales_layers=True,
+    qk_norm="head",
+    value_norm=True,
+    router="beside_mlp",
+)
 _MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
 
 FAMILIES = {
@@ -308,45 +348,16 @@ FAMILIES = {
         qk_norm="head",
         full_every=6,
     ),
-    "gemma4_text": replace(
-        _GEMMA,
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": replace(
+        _GEMMA4,
         settings={
-            **_GEMMA_SETTINGS,
-            "query_pre_attn_scalar": 1,
-            "sliding_window": 512,
-            "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
-            "rope_theta": 1e6,
-            "rope_local_base_freq": 1e4,
-            "per_layer_config": None,
-            "global_head_dim": 512,
-            "num_global_key_value_heads": None,
-            "attention_k_eq_v": False,
-            "num_kv_shared_layers": 0,
-            "use_double_wide_mlp": False,
-            "hidden_size_per_layer_input": 256,
-            "vocab_size_per_layer_input": 262144,
-            "enable_moe_block": False,
-            "num_experts": None,
-            "num_experts_per_tok": None,
-            "moe_intermediate_size": None,
-            "norm_topk_prob": True,
+            **_GEMMA4.settings,
+            "max_position_embeddings": 262144,
+            "sliding_window": 1024,
+            "hidden_size_per_layer_input": 0,
         },
-        fixed={
-            **_GEMMA.fixed,
-            "use_bidirectional_attention": "vision",  # Only an image's tokens see both ways.
-            "query_pre_attn_scalar": 1,
-            "norm_topk_prob": True,
-        },
-        aliases={
-            "top_k_experts": "num_experts_per_tok",
-            "expert_intermediate_size": "moe_intermediate_size",
-        },
-        full_every=6,
-        zero_centred_norms=False,
-        scales_layers=True,
-        qk_norm="head",
-        value_norm=True,
-        router="beside_mlp",
+        fixed={**_GEMMA4.fixed, "hidden_size_per_layer_input": 0, "enable_moe_block": False},
     ),
 }
 
@@ -370,6 +381,11 @@ WRAPPERS = {
         text_models={"gemma4_text": "Gemma4ForCausalLM"},
         towers=("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
         settings=("initializer_range", "vision_soft_tokens_per_image"),
+    ),
+    "gemma4_unified": Wrapper(
+        text_models={"gemma4_unified_text": "Gemma4UnifiedForCausalLM"},
+        towers=("vision_embedder", "embed_vision", "embed_audio"),
+        settings=("initializer_range",),
     ),
     "mistral3": Wrapper(
         text_models={"mistral": "MistralForCausalLM", "ministral3": "Ministral3ForCausalLM"},

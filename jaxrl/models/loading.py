@@ -83,7 +83,7 @@ def open_model(
     hub_commit = choose_commit(settings, stored_commit, hosts)
     revision = hub_commit.commit if hub_commit else None
     folder = find_folder(path, with_weights=False, revision=revision)
-    spec = read_config(folder, long_rope=settings.long_rope)
+    spec = read_config(folder, long_rope=settings.long_rope, commit=hub_commit)
     return Model(
         spec=spec,
         vocabulary=read_tokenizer(folder, date, spec),

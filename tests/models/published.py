@@ -144,6 +144,14 @@ def gemma4(hidden, intermediate, layers, heads, kv_heads, *, is_small, full_ever
     }
 
 
+def unified(config):
+    """Gemma 4 without towers, whose embeddings of images and sound go straight to the decoder."""
+    text = config["text_config"] | {"model_type": "gemma4_unified_text"}
+    text["moe_intermediate_size"] = text.pop("expert_intermediate_size")
+    del config["vision_soft_tokens_per_image"]
+    return config | {"model_type": "gemma4_unified", "text_config": text}
+
+
 def mistral3(text):
     common = SILU | {"head_dim": 128, "rms_norm_eps": 1e-5, "sliding_window": None}
     return {
@@ -242,6 +250,9 @@ CONFIGS = {
         use_double_wide_mlp=True,
     ),
     "google/gemma-4-E4B-it": gemma4(2560, 10240, 42, 8, 2, is_small=True, num_kv_shared_layers=18),
+    "google/gemma-4-12B": unified(
+        gemma4(3840, 15360, 48, 16, 8, is_small=False, num_global_key_value_heads=1)
+    ),
     "google/gemma-4-26B-A4B-it": gemma4(
         *(2816, 2112, 30, 16, 8),
         is_small=False,
@@ -273,6 +284,7 @@ CONFIGS = {
         "model_type": "smollm3",
         "attention_bias": False,
         "layer_types": ["full_attention"] * 36,
+        "max_window_layers": 28,
         "mlp_bias": False,
         "no_rope_layer_interval": 4,
         "no_rope_layers": [1, 1, 1, 0] * 9,
@@ -301,6 +313,10 @@ CONFIGS = {
     "microsoft/Phi-3.5-mini-instruct": PHI3
     | sizes(32064, 3072, 8192, 32, 32, 32, 131072)
     | {"rope_scaling": LONG_ROPE},
+    "microsoft/phi-4": PHI3
+    | sizes(100352, 5120, 17920, 40, 40, 10, 16384)
+    | {"original_max_position_embeddings": 16384, "rope_theta": 250000.0}
+    | {"rope_scaling": None, "sliding_window": None},
     "microsoft/Phi-4-mini-instruct": PHI3
     | sizes(200064, 3072, 8192, 32, 24, 8, 131072)
     | {"rope_scaling": LONG_ROPE, "partial_rotary_factor": 0.75, "tie_word_embeddings": True}

@@ -24,6 +24,15 @@ GEMMA4 = {
     "vision_config": GEMMA4_TOWER | {"use_clipped_linears": True},
     "audio_config": TOWER | {"subsampling_conv_channels": [4, 4], "output_proj_dims": 8},
 }
+UNIFIED = {
+    "vision_config": {
+        "patch_size": 2,
+        "mm_embed_dim": 8,
+        "mm_posemb_size": 4,
+        "output_proj_dims": 8,
+    },
+    "audio_config": {"audio_embed_dim": 8},
+}
 PIXTRAL = {"vision_config": TOWER | PATCHES | {"model_type": "pixtral", "head_dim": 4}}
 # For each: the wrapper's type, the text model in `tiny.MODELS`, and the wrapper's settings.
 WRAPPED = {
@@ -35,6 +44,7 @@ WRAPPED = {
         {"vision_config": TOWER | PATCHES, "mm_tokens_per_image": 1},
     ),
     "wrapped_gemma4": ("gemma4", "gemma4", GEMMA4),
+    "wrapped_gemma4_unified": ("gemma4_unified", "gemma4_unified", UNIFIED),
     "wrapped_mistral": ("mistral3", "mistral", PIXTRAL | {"tie_word_embeddings": False}),
     # This wrapper ties the embeddings by default, though its text model says that it does not.
     "wrapped_ministral3": ("mistral3", "ministral3", PIXTRAL),

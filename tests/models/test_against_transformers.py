@@ -1,4 +1,4 @@
-"""The sampler and the trainer compute what transformers does, for every family and wrapper."""
+"""From a model's files through the sampler and the trainer to its export, against transformers."""
 
 import shutil
 
@@ -10,94 +10,58 @@ from jaxrl.cli import main
 from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sequence import Request
 from tests import helpers
-from tests.models import saved, tiny
+from tests.models import saved
 from tests.models.saved import load, slow_but
-from tests.trainer import support
 
 TEXTS = ["12=", "9182736450" * 14]
-GROUP = 3
+PLAIN = ["llama2", "llama3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3"]
+"""The families with Llama's projections. tests/sampler and tests/trainer go through all others."""
+MIXED = ["phi3", "glm4_moe", "wrapped_qwen3_5_moe", "wrapped_gemma4"]
+"""Together they have each other kind of projection and of file."""
 
 
 def save_tiny(name, folder):
     return saved.save(saved.in_transformers(name), folder)
 
 
-def token_logprobs(model, prompt, tokens):
-    every = saved.their_logprobs(model, prompt + tokens)[len(prompt) - 1 : -1]
-    return every[range(len(tokens)), tokens]
-
-
 def logprobs(model, prompt, tokens):
     with saved.torch.no_grad():
-        return token_logprobs(model, prompt, tokens).numpy()
-
-
-def sample_groups(config, trainer, texts):
-    """A group for each text as sequences to train on, and the sampler's log-probabilities."""
-    prompts = [trainer.model.encode(text) for text in texts]
-    sampler = helpers.sampler(config, trainer.model, prompts, GROUP)
-    samples = helpers.sample(config, sampler, trainer.params, prompts, GROUP)
-    assert max(len(sample.tokens) for sample in samples) > 5
-    generator = np.random.default_rng(0)
-    sequences = [
-        jaxrl.TrainSequence(
-            prompts[sample.sample_index // GROUP],
-            sample.tokens.tolist(),
-            fields={"weight": generator.normal(size=len(sample.tokens)).astype(np.float32)},
-        )
-        for sample in samples
-    ]
-    return sequences, np.concatenate([sample.fields["sampled_logprobs"] for sample in samples])
+        every = saved.their_logprobs(model, prompt + tokens)[len(prompt) - 1 : -1]
+    return every[range(len(tokens)), tokens].numpy()
 
 
 def largest_errors(theirs, texts, devices=1, **settings):
     """Of the sampler's and of the trainer's log-probabilities."""
     config = helpers.config(**settings)
-    trainer = jaxrl.Trainer(helpers.model(config, devices), frozen=True)
-    sequences, sampled = sample_groups(config, trainer, texts)
+    model = helpers.model(config, devices)
+    trainer = jaxrl.Trainer(model, frozen=True)
+    prompts = [model.encode(text) for text in texts]
+    sampler = helpers.sampler(config, model, prompts, 3)
+    samples = helpers.sample(config, sampler, trainer.params, prompts, 3)
+    assert max(len(sample.tokens) for sample in samples) > 5
+
+    sequences = [
+        jaxrl.TrainSequence(prompts[x.sample_index // 3], x.tokens.tolist()) for x in samples
+    ]
     expected = np.concatenate([logprobs(theirs, x.prompt_tokens, x.tokens) for x in sequences])
+    sampled = np.concatenate([sample.fields["sampled_logprobs"] for sample in samples])
     trained = np.concatenate(trainer.forward(sequences))
     return np.abs(sampled - expected).max(), np.abs(trained - expected).max()
 
 
-def weighted(outputs, fields):
-    return outputs.logprobs * fields["weight"]
+@pytest.mark.parametrize("name", slow_but(*PLAIN, among=[*PLAIN, *saved.WRAPPED]))
+def test_a_family_gives_transformers_logprobs(tmp_path, name):
+    settings = save_tiny(name, tmp_path)
+    assert max(largest_errors(load(tmp_path), TEXTS, **settings)) < 1e-4
 
 
-def assert_matches(name, folder, devices=1, **settings):
-    """Compare the sampler's and the trainer's log-probabilities, and the trainer's gradient."""
-    theirs = saved.in_transformers(name)
-    config = helpers.config(**saved.save(theirs, folder), **settings)
-    trainer = jaxrl.Trainer(helpers.model(config, devices))
-    sequences, sampled = sample_groups(config, trainer, TEXTS)
-    result = trainer.forward_backward(sequences, weighted, return_logprobs=True)
-
-    torch = saved.torch
-    expected = torch.cat([token_logprobs(theirs, x.prompt_tokens, x.tokens) for x in sequences])
-    assert np.abs(sampled - expected.detach().numpy()).max() < 1e-4
-    assert np.abs(np.concatenate(result["logprobs"]) - expected.detach().numpy()).max() < 1e-4
-
-    (expected @ torch.tensor(np.concatenate([x.fields["weight"] for x in sequences]))).backward()
-    reached = ((key, x.grad) for key, x in theirs.named_parameters() if x.grad is not None)
-    gradient = support.on_host(support.waiting_gradient(trainer))
-    for key, param_spec in trainer.model.network.param_specs.items():
-        if param_spec.is_buffer:
-            assert not gradient.pop(key).any()
-    support.assert_same_gradient(gradient, saved.text_tensors(reached))
+@pytest.mark.parametrize("name", slow_but("llama2", "gemma3", among=PLAIN))
+def test_a_family_gives_them_on_a_tensor_parallel_mesh(tmp_path, name):
+    settings = save_tiny(name, tmp_path) | {"devices": 4, "mesh__tensor": 2}
+    assert max(largest_errors(load(tmp_path), TEXTS, **settings)) < 1e-4
 
 
-@pytest.mark.parametrize("name", slow_but(*tiny.MODELS))
-def test_a_family_gives_transformers_logprobs_and_gradients(tmp_path, name):
-    assert_matches(name, tmp_path)
-
-
-@pytest.mark.parametrize("name", slow_but("gemma3", "qwen3_5_moe"))
-def test_a_family_gives_them_on_tensor_and_expert_axes(tmp_path, name):
-    expert_axis = 2 if "moe" in name or name == "qwen3_next" else 1
-    assert_matches(name, tmp_path, devices=8, mesh__tensor=2, mesh__expert=expert_axis)
-
-
-@pytest.mark.parametrize("name", slow_but("gemma2", among=tiny.MODELS))
+@pytest.mark.parametrize("name", slow_but("gemma2", among=PLAIN))
 def test_a_rebuilt_cache_gives_them_too(tmp_path, name):
     config = helpers.config(rollout__max_new_tokens=40, **save_tiny(name, tmp_path))
     model = helpers.model(config)
@@ -129,7 +93,7 @@ def largest_gap(model, samples):
     return max(np.abs(gap).max() for gap in gaps)
 
 
-@pytest.mark.parametrize("name", slow_but("llama3"))
+@pytest.mark.parametrize("name", slow_but("llama3", among=[*PLAIN, *MIXED]))
 def test_transformers_loads_the_updated_policy_from_an_export(train, tmp_path, monkeypatch, name):
     monkeypatch.setattr("jaxrl.models.hf.export.SHARD_BYTES", 20_000)
     samples = train_and_export(train, tmp_path / "out", **save_tiny(name, tmp_path / "start"))
@@ -138,10 +102,10 @@ def test_transformers_loads_the_updated_policy_from_an_export(train, tmp_path, m
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 2
 
 
-@pytest.mark.slow
-def test_lora_exports_merged_and_as_an_adapter_that_peft_and_jaxrl_load(train, tmp_path):
+@pytest.mark.parametrize("name", slow_but("qwen2", among=["qwen2", "qwen3_next", *MIXED]))
+def test_lora_exports_merged_and_as_an_adapter_that_peft_and_jaxrl_load(train, tmp_path, name):
     peft = pytest.importorskip("peft")
-    settings = save_tiny("qwen2", tmp_path / "start") | {"model__lora_rank": 3}
+    settings = save_tiny(name, tmp_path / "start") | {"model__lora_rank": 3}
     samples = train_and_export(train, tmp_path / "adapter", "--adapter", **settings)
     adapted = peft.PeftModel.from_pretrained(load(tmp_path / "start"), tmp_path / "adapter")
     assert largest_gap(adapted, samples) < 1e-5
@@ -152,7 +116,8 @@ def test_lora_exports_merged_and_as_an_adapter_that_peft_and_jaxrl_load(train, t
     assert largest_gap(load(tmp_path / "merged"), samples) < 1e-5
 
     adapted.save_pretrained(tmp_path / "by peft")
-    settings |= {"model__lora_path": tmp_path / "by peft", "devices": 4, "mesh__tensor": 4}
+    tensor = 2 if "qwen3" in name else 4  # The delta nets have two key heads.
+    settings |= {"model__lora_path": tmp_path / "by peft", "devices": 4, "mesh__tensor": tensor}
     assert max(largest_errors(adapted, TEXTS, **settings)) < 1e-4
 
 

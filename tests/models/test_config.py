@@ -42,10 +42,12 @@ def test_a_config_reads_alike_once_transformers_has_rewritten_it(name):
 
 @pytest.mark.parametrize("kind", sorted({kind for kind, _ in tiny.MODELS.values()}))
 def test_a_familys_defaults_are_those_of_transformers(kind):
-    whole = json.loads(in_transformers({"model_type": kind}).to_json_string(use_diff=False))
-    needed = ["model_type", "vocab_size", "hidden_size", "intermediate_size"]
+    # RoPE cannot turn half of the head size that GLM's other defaults imply, which is 42.
+    given = {"model_type": kind} | ({"head_dim": 128} if kind == "glm4_moe" else {})
+    whole = json.loads(in_transformers(given).to_json_string(use_diff=False))
+    needed = ["vocab_size", "hidden_size", "intermediate_size"]
     needed += ["num_hidden_layers", "num_attention_heads"]
-    least = {name: whole[name] for name in needed if name in whole}
+    least = given | {name: whole[name] for name in needed if name in whole}
     assert read_spec(least, "least") == read_spec(whole, "whole")
 
 

@@ -1,7 +1,9 @@
 """Every family loads from the files that people have, and is exported to files like them."""
 
+import gc
 import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from jaxrl.cli import main
 from jaxrl.errors import InputError
 from jaxrl.models.hf.hub import find_folder
+from jaxrl.models.hf.safetensors_file import Tensor
 from jaxrl.storage.paths import locate
 from tests import helpers, hub_stand_in
 from tests.models import saved, tiny
@@ -126,6 +129,51 @@ def test_experts_in_a_bucket_are_read_once_by_more_devices_than_experts(tmp_path
     assert sum(storage.sent.values()) == sum(x.nbytes for x in tensors_in(tmp_path).values())
 
 
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_parameter_is_read_in_pieces(tmp_path, monkeypatch, devices):
+    theirs = as_published("qwen3_moe", tmp_path)
+    model = open_model(tmp_path, devices)
+    fingerprint = open_model(tmp_path).fingerprint
+    sizes = []
+    read = Tensor.read
+
+    def counting_read(tensor, start, stop):
+        sizes.append(stop - start)
+        return read(tensor, start, stop)
+
+    monkeypatch.setattr(Tensor, "read", counting_read)
+    monkeypatch.setattr("jaxrl.models.hf.load.PIECE_SIZE", 29)  # less than a row
+    assert_loads(model, theirs)
+    assert max(sizes) == 29
+    assert sum(sizes) == model.network.size
+    assert model.fingerprint == fingerprint
+
+
+def test_an_export_leaves_no_copy_of_the_parameters_on_the_host(tmp_path):
+    settings = tiny.save_config("llama2", tmp_path / "start", intermediate_size=2**14)
+    model = helpers.model(helpers.config(**settings), devices=2)
+    params = model.starting_params()
+    tracemalloc.start()  # It counts NumPy's arrays, and not the devices'.
+    try:
+        model.export(params, tmp_path / "out")
+        gc.collect()
+        kept_bytes, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept_bytes < model.network.size < peak_bytes
+
+
+def test_the_hubs_index_says_whether_a_wrappers_embeddings_are_tied(hub, tmp_path):
+    theirs = as_published("wrapped_ministral3", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["tie_word_embeddings"] != config["text_config"]["tie_word_embeddings"]
+    hub.push("lab/tiny", hub_stand_in.files_in(tmp_path))
+    model = open_model("lab/tiny")
+    assert not list(hub.cache.glob("*/snapshots/*/*.safetensors"))
+    assert model.spec.tie_word_embeddings
+    assert_loads(model, theirs)
+
+
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
@@ -211,13 +259,34 @@ def test_a_run_that_started_from_a_run_exports_the_first_ones_towers(train, tmp_
     assert saved.gap(saved.load(tmp_path / "out"), model, model.starting_params()) < 1e-4
 
 
+PICTURE = {"type": "image_url", "image_url": {"url": "a.png"}}
+
+
 @pytest.mark.usefixtures("inline_rewards")
-def test_a_multimodal_model_refuses_a_row_with_an_image(fake_train, tmp_path):
-    as_published("wrapped_gemma3", tmp_path / "start")
-    rows = [{"prompt": "1=", "answer": "1", "image": image} for image in (None, "a.png")]
-    data = helpers.write_rows(tmp_path / "rows.jsonl", rows)
-    with pytest.raises(InputError, match=r"rows\.jsonl:2 has image, but a multimodal"):
-        fake_train(model__path=tmp_path / "start", data__train=data)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"image": "a.png"}, "has image, but a multimodal"),
+        ({"prompt": [{"role": "user", "content": [PICTURE]}]}, "part of type 'image_url'"),
+        ({"prompt": [{"role": "user", "content": "1=", "images": ["a.png"]}]}, "message's images"),
+    ],
+)
+def test_a_multimodal_model_refuses_a_row_with_an_image(fake_train, tmp_path, change, message):
+    start = tmp_path / "start"
+    as_published("wrapped_gemma3", start)
+    (start / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    row = {"prompt": "1=", "answer": "1", "image": None, "objects": ["a cup"]}
+    data = helpers.write_rows(tmp_path / "rows.jsonl", [row, row | change])
+    with pytest.raises(InputError, match=rf"rows\.jsonl:2.*{message}"):
+        fake_train(model__path=start, data__train=data)
+
+
+def test_encode_refuses_an_image(tmp_path):
+    settings = tiny.save_config("gemma3", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("1")
+    model = helpers.model(helpers.config(**settings))
+    with pytest.raises(InputError, match="part of type 'image_url'"):
+        model.encode([{"role": "user", "content": [PICTURE]}])
 
 
 def test_long_rope_is_transformers_past_the_original_context_and_stays_in_an_export(tmp_path):

@@ -27,10 +27,10 @@ def test_an_adapter_is_the_same_merged_in_peft_and_loaded_from_peft(name, tmp_pa
     assert saved.gap(adapted, model, params) < 1e-4
     merged = saved.their_logprobs(saved.load(tmp_path / "merged"))
     assert (merged - saved.their_logprobs(adapted)).abs().max() < 1e-4
-    if "wrapped_qwen3_5" in name:  # This class leaves out the wrapper.
+    if "wrapped_qwen3_5" in name:  # Without the wrapper, PEFT must not skip the tensors silently.
         text = saved.transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start")
-        text = peft.PeftModel.from_pretrained(text, tmp_path / "adapter")
-        assert (merged - saved.their_logprobs(text)).abs().max() < 1e-4
+        with pytest.raises(ValueError, match="not found in the base model"):
+            peft.PeftModel.from_pretrained(text, tmp_path / "adapter")
 
     adapted.save_pretrained(tmp_path / "by peft")
     ours, theirs = (tmp_path / x / "adapter_model.safetensors" for x in ("adapter", "by peft"))

@@ -124,6 +124,10 @@ MODELS = {
         | {"num_global_key_value_heads": 1, "enable_moe_block": True}
         | {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 12},
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
 }
 
 

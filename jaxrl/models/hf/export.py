@@ -238,7 +238,8 @@ def _on_host(param: jax.Array, dtype: str) -> np.ndarray:
 def _whole(param: jax.Array) -> Any:
     """The whole parameter on this host, though other hosts may hold parts of it."""
     if param.is_fully_addressable:
-        return param
+        # An array keeps its value once the host has fetched it, so a short-lived copy is fetched.
+        return jax.device_put(param, may_alias=False)
     return multihost_utils.process_allgather(param, tiled=True)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
+from jaxrl.checkpoint.state import HubCommit
 from jaxrl.errors import InputError
 from jaxrl.models.hf.config import read_spec
 from jaxrl.models.hf.names import HEAD, own_name
@@ -87,14 +88,23 @@ def refuse_gguf(folder: Location) -> None:
         raise quantised_error(folder, "GGUF")
 
 
-def read_config(folder: Location, *, long_rope: bool = False) -> ModelSpec:
+def read_config(
+    folder: Location, *, long_rope: bool = False, commit: HubCommit | None = None
+) -> ModelSpec:
+    """A model's spec. `commit` is where to get its tensors' names, if the config is not enough."""
     if (folder / _MODELOPT_FILE).is_file():
         raise quantised_error(folder, _MODELOPT_FILE)
     config = read_json(folder / "config.json")
     spec = read_spec(config, str(folder / "config.json"), long_rope=long_rope)
-    if spec.wrapper_type and is_tying_unclear(config, spec) and (names := tensor_files(folder)):
-        return replace(spec, tie_word_embeddings=HEAD not in map(own_name, names))
-    return spec
+    if not (spec.wrapper_type and is_tying_unclear(config, spec)):
+        return spec
+    if commit:
+        # The index is enough, but a model in one file has none.
+        find_folder(
+            commit.name, with_weights=True, revision=commit.commit, is_wanted=lambda _: False
+        )
+    names = tensor_files(folder)
+    return replace(spec, tie_word_embeddings=HEAD not in map(own_name, names)) if names else spec
 
 
 def read_tokenizer(folder: Location, today: date, spec: ModelSpec) -> Tokenizer:

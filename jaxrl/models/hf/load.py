@@ -1,9 +1,8 @@
 """Match a folder's tensors with the model, and load them so that each byte is read by one host."""
 
-import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +32,9 @@ from jaxrl.models.hf.safetensors_file import (
 from jaxrl.models.network import Network, Params
 from jaxrl.storage.paths import Location
 
+PIECE_SIZE = 2**23
+"""The most numbers in one read. Beside the parameter that it fills, a thread holds one piece."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class _StoredParam:
@@ -47,19 +49,24 @@ class _StoredParam:
         width = self.shape[-1] if len(self.shape) > 1 else 1
         return math.prod(self.shape) // width, width
 
-    def reads(self, start: int, stop: int) -> Iterator[Callable[[], np.ndarray]]:
-        """The reads that together give a stretch of the flattened parameter."""
-        size = self.parts[0].size
-        for index in range(start // size, -(-stop // size)):
-            before = index * size
-            span = (max(start - before, 0), min(stop - before, size))
-            yield functools.partial(self.parts[index].read, *span)
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """A stretch of the flattened parameter, cut so that each piece lies in one tensor."""
+        part_size = self.parts[0].size
+        while start < stop:
+            end = min(stop, start + PIECE_SIZE, (start // part_size + 1) * part_size)
+            yield start, end
+            start = end
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """One of the `pieces`."""
+        index, within = divmod(start, self.parts[0].size)
+        return self.parts[index].read(within, within + stop - start)
 
     def digest(self) -> bytes:
         """A hash of the first, middle and last row. Checkpoints store it, so it must not change."""
         count, width = self.as_matrix
         starts = (row * width for row in (0, count // 2, count - 1))
-        rows = [read() for start in starts for read in self.reads(start, start + width)]
+        rows = [self.read(*piece) for at in starts for piece in self.pieces(at, at + width)]
         return hashlib.sha256(np.concatenate(rows, dtype=np.float32).tobytes()).digest()
 
 
@@ -100,7 +107,10 @@ class TensorFiles:
         return name in self._params
 
     def load(self, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Params:
-        """The params, with the dtypes and shardings asked for, whatever the files' dtype."""
+        """The params, with the dtypes and shardings asked for, whatever the files' dtype.
+
+        They pass through the host's memory one at a time.
+        """
         with ThreadPoolExecutor(READERS) as pool:
             return {name: _load(self._params[name], like, pool) for name, like in abstract.items()}
 
@@ -156,17 +166,30 @@ def _load(stored: _StoredParam, like: jax.ShapeDtypeStruct, pool: ThreadPoolExec
 
     indices = read_sharding.addressable_devices_indices_map(shape).values()
     spans = {span_of(index) for index in indices if index}
-    reads = {span: [pool.submit(read) for read in stored.reads(*span)] for span in spans}
+    rows = _read_spans(stored, spans, like.dtype, pool)
 
     def shard(index: Any) -> np.ndarray:
-        pieces = [read.result() for read in reads[span_of(index)]]
-        flat = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
-        return np.asarray(flat.reshape(-1, *shape[1:])[:, *index[1:]], like.dtype)
+        return rows[span_of(index)].reshape(-1, *shape[1:])[:, *index[1:]]
 
     loaded = jax.make_array_from_callback(shape, read_sharding, shard)
     if read_sharding is target:
         return loaded
     return jax.jit(_reshaped, static_argnums=1, out_shardings=target)(loaded, stored.shape)
+
+
+def _read_spans(
+    stored: _StoredParam, spans: Iterable[tuple[int, int]], dtype: Any, pool: ThreadPoolExecutor
+) -> dict[tuple[int, int], np.ndarray]:
+    """Stretches of the flattened parameter. The pool's threads read and convert their pieces."""
+    arrays = {(start, stop): np.empty(stop - start, dtype) for start, stop in spans}
+
+    def fill(span: tuple[int, int], start: int, stop: int) -> None:
+        arrays[span][start - span[0] : stop - span[0]] = stored.read(start, stop)
+
+    reads = [pool.submit(fill, span, *piece) for span in arrays for piece in stored.pieces(*span)]
+    for read in reads:
+        read.result()
+    return arrays
 
 
 def _reshaped(array: jax.Array, shape: Shape) -> jax.Array:
