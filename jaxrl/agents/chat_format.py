@@ -1,16 +1,17 @@
 """From a request's messages to the text that the policy reads."""
 
-import os
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxrl.agents.requests import ChatRequest
+from jaxrl.agents.tool_format import choose_tool_format, reads_trial_call, write_trial_call
 from jaxrl.errors import InputError
 from jaxrl.tokenization import reach
 from jaxrl.tokenization.escaping import Escaper
+from jaxrl.tokenization.thinking import THINK, trailing_tags
 from jaxrl.tokenization.tokenizer import Tokenizer
-from jaxrl.tokenization.tool_calls import ToolCall, split_tool_calls
 from jaxrl.types import Messages
 
 
@@ -20,13 +21,15 @@ class SampledReply(NamedTuple):
     text: str
     spelled: set[str]
     """The control tokens that it wrote in ordinary tokens, and that must stay text."""
+    opening: str = ""
+    """The tag with which its prompt opened the thinking that it continues."""
 
 
 AsSampled = Callable[[dict[str, Any]], SampledReply | None]
 """Gives what the policy sampled for a message, or None if the message is not its own."""
 
 _PLACEHOLDER = "\ufdd2{}\ufdd2"
-_TRIAL_CALL = ToolCall(name="trial_function", arguments={"word": "trial"})
+_MARK = "JaxrlTrialMark"
 
 
 def require_template(tokenizer: Tokenizer) -> None:
@@ -34,7 +37,7 @@ def require_template(tokenizer: Tokenizer) -> None:
     if not tokenizer.has_template:
         raise InputError(
             "model.path has no chat template, which agents and `jaxrl serve` need; "
-            "put one in its folder as chat_template.jinja."
+            "name a file that holds one in model.chat_template."
         )
 
 
@@ -46,12 +49,17 @@ class ChatFormat:
     arguments: Mapping[str, Any]
     context_tokens: int
     warn: Callable[[str], None]
+    tool_format_setting: str | None = None
     _tools_checked: bool = False
     _checked_kinds: set[tuple[str, bool]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         require_template(self.tokenizer)
         self.escaper = Escaper(self.tokenizer)
+        self._trial_call = write_trial_call(self.tokenizer, self.arguments)
+        self.tool_format = choose_tool_format(
+            self.tool_format_setting, self.tokenizer, self._trial_call, self.warn
+        )
 
     def render(self, request: ChatRequest, as_sampled: AsSampled = lambda _: None) -> str:
         """The prompt's text, for `escaper.encode`.
@@ -76,35 +84,57 @@ class ChatFormat:
         return text
 
     def check_tool_format(self) -> None:
-        """Warn if the template writes tool calls in a format that jaxrl does not read."""
-        question = [{"role": "user", "content": "Call it."}]
-        function = {"name": _TRIAL_CALL.name, "arguments": _TRIAL_CALL.arguments}
-        call = {"id": "c0000n000", "type": "function", "function": function}
-        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-        try:
-            prompt = self._render(question, None)
-            whole = self._render([*question, reply], None, add_generation_prompt=False)
-        except InputError:
-            return  # It knows no tool calls.
-        written = whole.removeprefix(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
-        for stop_id in self.tokenizer.stop_ids:
-            written = written.partition(self.tokenizer.decode([stop_id]))[0]
-        _, calls = split_tool_calls(written)
-        if _TRIAL_CALL.name in written and calls != [_TRIAL_CALL]:
+        """Warn if the template writes tool calls in a format that is not read."""
+        written = self._trial_call
+        if written and not reads_trial_call(self.tool_format, written):
             self.warn(
                 f"the chat template writes a tool call as {written.strip()!r:.200}, which is not "
-                "parsed: such a call will stay in the message's content, and `run_tools` will "
-                "take it for the answer"
+                "parsed: such a call will stay in the message's content, and `run_tools` may take "
+                "it for the answer; set rollout.tool_format to a format or function that reads it"
             )
 
     def _escaped(self, message: dict[str, Any], reply: SampledReply | None) -> dict[str, Any]:
         escaped = self.escaper.escape_message(message)
         if reply:
-            escaped["content"] = self.escaper.escape_sampled(message["content"], reply.spelled)
+            text = message["content"]
+            if self._trial_call == "" and escaped.pop("tool_calls", None):
+                text = reply.text  # SmolLM3's template leaves calls out, unless they are text.
+            opening = reply.opening if reply.opening and self._writes_no_opening else ""
+            escaped["content"] = opening + self.escaper.escape_sampled(text, reply.spelled)
         return escaped
 
-    def _render(self, messages: Messages, tools: Any, **more: Any) -> str:
-        return self.tokenizer.render(messages, {**self.arguments, "tools": tools, **more})
+    def _render(self, messages: Messages, tools: Any) -> str:
+        arguments = {**self.arguments, "tools": tools}
+        return self.tokenizer.render(self._with_all_results(messages), arguments)
+
+    def _with_all_results(self, messages: Messages) -> Messages:
+        """Results that the template would leave out, as a user's messages.
+
+        Gemma 4's writes a result only after a call. The policy would not hear of a malformed one.
+        """
+        if not self._loses_results_after_text:
+            return messages
+        return _results_as_user_messages(messages, only_after_text=True)
+
+    @functools.cached_property
+    def _loses_results_after_text(self) -> bool:
+        text = self._after_question("b", {"role": "tool", "content": _MARK})
+        return bool(text) and _MARK not in text
+
+    @functools.cached_property
+    def _writes_no_opening(self) -> bool:
+        """Whether earlier thinking is written without its opening tag, as OLMo 3's is."""
+        text = self._after_question(_MARK + THINK.closing, {"role": "user", "content": "b"})
+        before, found, _ = text.partition(_MARK)
+        return bool(found) and not trailing_tags(before)
+
+    def _after_question(self, reply: str, message: dict[str, Any]) -> str:
+        """A question, a reply and a message, as text; nothing if the template rejects them."""
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": reply}]
+        try:
+            return self.tokenizer.render([*messages, message], self.arguments)
+        except InputError:
+            return ""
 
     def _warn_of_lost_messages(self, messages: Messages, tools: Any) -> None:
         """Check the template on the first request with each role, and on the first with a call."""
@@ -112,9 +142,8 @@ class ChatFormat:
         if kinds <= self._checked_kinds:
             return
         self._checked_kinds |= kinds
-        arguments = {**self.arguments, "tools": tools}
         try:
-            reach.left_out(messages, arguments, lambda *given: [self.tokenizer.render(*given)])
+            reach.left_out(messages, {}, lambda marked, _: [self._render(marked, tools)])
         except InputError as error:
             self.warn(str(error))
 
@@ -152,11 +181,17 @@ class ChatFormat:
         raise rejection
 
 
-def _results_as_user_messages(messages: Messages) -> Messages:
-    """For a template that takes a tool's result only after a call that it has seen, or never."""
+def _results_as_user_messages(messages: Messages, *, only_after_text: bool = False) -> Messages:
+    """For a template that takes a tool's result only after a call that it has seen, or never.
+
+    `only_after_text` limits the change to the results that answer a reply with no calls.
+    """
     changed: Messages = []
+    follows_text = False
     for message in messages:
         if message["role"] != "tool":
+            follows_text = message["role"] == "assistant" and "tool_calls" not in message
+        if message["role"] != "tool" or (only_after_text and not follows_text):
             changed.append(message)
         elif changed and changed[-1]["role"] == "user":
             joined = f"{changed[-1]['content']}\n{message['content']}"

@@ -23,6 +23,8 @@ class Episode:
     """The episode's number in training, or in its evaluation set. A resume keeps it."""
     finish_reason: str | None
     """Why the last response ended: `stop`, `tool_calls` or `length`. None before the first."""
+    tool_call_error: str | None
+    """A message for the policy, if the last response to `chat` holds a malformed tool call."""
 
     def __init__(
         self, row: dict[str, Any], sample_index: int, submit: Submit, address: Address | None
@@ -30,6 +32,7 @@ class Episode:
         self.row = row
         self.sample_index = sample_index
         self.finish_reason = None
+        self.tool_call_error = None
         self._submit = submit
         self._address = address
 
@@ -46,6 +49,7 @@ class Episode:
         request = make_request(messages, tools)
         self._submit(request)
         response = await asyncio.wrap_future(request.response)
+        self.tool_call_error = response.tool_call_error
         return response.message
 
     @property

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from jaxrl.agents.chat_format import ChatFormat, SampledReply
 from jaxrl.agents.requests import ChatRequest, ChatResponse
 from jaxrl.errors import InputError, LimitReached
+from jaxrl.tokenization.call_parsers.base import CallWithId, ToolCall
 from jaxrl.tokenization.escaping import text_after, unescape
 from jaxrl.tokenization.limits import parsed
-from jaxrl.tokenization.tool_calls import split_tool_calls
+from jaxrl.tokenization.thinking import ThinkingTags, left_open, trailing_tags
+from jaxrl.tokenization.tool_calls import find_malformed_call, split_tool_calls
 from jaxrl.types import Turn
 
 
@@ -63,25 +65,35 @@ class TokenHistory:
         """
         self._remember(turn)
         message: dict[str, Any] = {"role": "assistant", "content": turn.completion}
-        has_tools = request.tools or self._chat.arguments.get("tools")
-        text, calls = split_tool_calls(turn.completion) if has_tools else ("", [])
+        tools = request.tools or self._chat.arguments.get("tools")
+        calls: list[ToolCall] = []
+        mistake = None
+        if tools:
+            opened = self._opened_thinking(turn)
+            tool_format = self._chat.tool_format
+            text, calls = split_tool_calls(turn.completion, tool_format, tools, opened)
+            mistake = find_malformed_call(text, tool_format, tools, opened)
         if calls:
             message["content"] = text or None
-            message["tool_calls"] = [
-                {
-                    "id": f"c{call_index:04d}n{number:03d}",  # Mistral's must have 9 characters
-                    "type": "function",
-                    "function": {"name": name, "arguments": json.dumps(given, ensure_ascii=False)},
-                }
-                for number, (name, given) in enumerate(calls)
-            ]
+            message["tool_calls"] = _as_openai_calls(calls, request, call_index)
         self._remember_reply(message, turn)
         return ChatResponse(
             message=message,
             finish_reason="tool_calls" if calls else turn.stop_reason or "stop",
             prompt_tokens=len(turn.prompt_tokens),
             completion_tokens=len(turn.tokens),
+            tool_call_error=mistake and f"Error: {mistake}",
         )
+
+    def _opened_thinking(self, turn: Turn) -> ThinkingTags | None:
+        """The tags of the thinking that the turn's prompt has opened.
+
+        A response that ends of its own accord and never closes that thinking has skipped it.
+        """
+        tags = left_open(trailing_tags(self._prompt_text))
+        if tags and (tags.closing in turn.completion or turn.stop_reason == "length"):
+            return tags
+        return None
 
     def _as_sampled(self, message: dict[str, Any]) -> SampledReply | None:
         """An agent may give the calls ids of its own, so those only tell like replies apart."""
@@ -94,7 +106,8 @@ class TokenHistory:
         spelled = self._chat.escaper.spelled(turn.completion, turn.tokens)
         if "tool_calls" in message:  # The text on the two sides of a call may join to spell one.
             spelled |= self._chat.escaper.spelled(message["content"] or "", turn.tokens)
-        reply = SampledReply(text=turn.completion, spelled=spelled)
+        opening = trailing_tags(self._prompt_text) if self._opened_thinking(turn) else ""
+        reply = SampledReply(text=turn.completion, spelled=spelled, opening=opening)
         identity = _identity(message)
         self._replies[identity + _call_ids(message)] = reply
         self._replies.setdefault(identity, reply)
@@ -124,6 +137,22 @@ class TokenHistory:
                     prompt_text=self._prompt_text, response_text=unescape(spelling), turn=turn
                 )
                 self._closed_turns.append(closed)
+
+
+def _as_openai_calls(
+    calls: list[ToolCall], request: ChatRequest, call_index: int
+) -> list[dict[str, Any]]:
+    """A call keeps an id that the policy gave it, so the template writes it as it was sampled."""
+    taken = {call_id for message in request.messages for call_id in _call_ids(message)}
+    entries = []
+    for number, call in enumerate(calls):
+        call_id = f"c{call_index:04d}n{number:03d}"  # Mistral's must have 9 characters
+        if isinstance(call, CallWithId) and call.id not in taken:
+            call_id = call.id
+        taken.add(call_id)
+        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        entries.append({"id": call_id, "type": "function", "function": function})
+    return entries
 
 
 def _identity(message: dict[str, Any]) -> tuple[str, ...]:

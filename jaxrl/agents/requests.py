@@ -25,6 +25,8 @@ class ChatResponse(NamedTuple):
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
+    tool_call_error: str | None = None
+    """What to tell the policy, if the message's content holds a malformed call."""
 
 
 class SamplingOverrides(NamedTuple):

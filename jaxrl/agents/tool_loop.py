@@ -6,10 +6,7 @@ from typing import Any
 
 from jaxrl.agents.episode import Episode
 from jaxrl.errors import InputError, LimitReached
-from jaxrl.tokenization.tool_calls import holds_malformed_call
 from jaxrl.types import Messages
-
-_MALFORMED = "Error: a tool call must be a JSON object with the tool's name and its arguments."
 
 
 async def run_tools(
@@ -39,6 +36,7 @@ async def run_tools(
                 raise
             return None
         messages.append(message)
+        error = episode.tool_call_error
         for call in message.get("tool_calls", ()):
             name = call["function"]["name"]
             arguments = json.loads(call["function"]["arguments"])
@@ -50,7 +48,7 @@ async def run_tools(
             messages.append(
                 {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}
             )
-        if holds_malformed_call(message["content"] or ""):
-            messages.append({"role": "tool", "content": _MALFORMED})
+        if error:
+            messages.append({"role": "tool", "content": error})
         if messages[-1] is message:
             return None if episode.finish_reason == "length" else message["content"]

@@ -8,11 +8,12 @@ from typing import Any
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError
 from jaxrl.rewards.choice import choice
+from jaxrl.tokenization import thinking
 from jaxrl.types import Sample, Submission
 
 Reward = Callable[[Sample], Any]
 
-_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_TAGS = thinking.TOKENS | {"<answer>", "</answer>"}
 
 
 def exact(sample: Sample) -> float | None:
@@ -80,7 +81,7 @@ def on_whole_turn(name: str, config: RewardConfig) -> Callable[[list[Submission]
         opening = submission.opening
         response = submission.tagged_text
         value = reward(replace(submission.sample, completion=opening + response))
-        is_thinking = opening.count("<think>") > opening.count("</think>")
+        is_thinking = thinking.left_open(opening)
         if value == 0 and opening and not is_thinking and name in _MATCH_ALL_THE_TEXT:
             # The opening may be a lead-in, or the empty thinking of `enable_thinking=False`.
             return reward(replace(submission.sample, completion=response))

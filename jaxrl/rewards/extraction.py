@@ -3,6 +3,7 @@
 import re
 
 from jaxrl.rewards.notation import WORD
+from jaxrl.tokenization.thinking import without_thinking
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<=\s)([^\s${]+))")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -67,8 +68,7 @@ def final_answers(completion: str, has_parts: bool = False) -> list[str]:
 
 def visible(completion: str) -> str:
     """The completion without its reasoning, finished or cut off, and without Markdown's bold."""
-    after_reasoning = completion.rpartition("</think>")[2]
-    return _BOLD.sub("", after_reasoning.partition("<think>")[0])
+    return _BOLD.sub("", without_thinking(completion))
 
 
 def marked_answers(text: str) -> list[str]:

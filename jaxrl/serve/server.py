@@ -41,8 +41,10 @@ def serve(
             policy.check(progress, {})
             sampler = _serving_sampler(config, policy.model)
             eval_key = sampling_key(config.run.seed, Purpose.EVAL)
+            chat = build.chat_format(config, policy.model, progress.warn)
+            chat.check_tool_format()
             queue = RequestQueue(
-                chat=build.chat_format(config, policy.model, progress.warn),
+                chat=chat,
                 defaults=replace(rollout_params(config), key=eval_key),
                 at_once=sampler.sizes.slots * sampler.replicas,
             )

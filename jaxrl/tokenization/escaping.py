@@ -10,9 +10,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from jaxrl.errors import InputError
+from jaxrl.tokenization import thinking
 from jaxrl.tokenization.codecs import any_of
 from jaxrl.tokenization.messages import Message, meaning
 from jaxrl.tokenization.tokenizer import Tokenizer
+from jaxrl.types import Messages
 
 BREAK = "\ufdd0\ufdd1"
 """Two of the code points that Unicode keeps for a program's own use."""
@@ -25,16 +27,18 @@ class Escaper:
         self._tokenizer = tokenizer
         special = [*tokenizer.special_tokens.values(), *tokenizer.without_embedding]
         # Not every model flags the tokens between its turns as special.
-        turn_marks = _added_tokens_in(_plain_conversation(tokenizer), tokenizer)
+        turn_marks = _turn_marks(tokenizer)
         stops = [tokenizer.added_tokens.get(index, "") for index in tokenizer.stop_ids]
         self._never_in_reply = [*stops, *tokenizer.without_embedding]
         self._controls = any_of([*special, *turn_marks])
-        self._in_others = _starts_of([*special, *turn_marks])
+        self._in_others = _starts_of({*special, *turn_marks, *stops} - thinking.TOKENS)
         self._by_role = {
             # A prompt may speak of `<think>` and `<tool_response>`, but a tool's result may not.
             "tool": _starts_of([*special, *_added_tokens_in(tokenizer.template_source, tokenizer)]),
             # The policy may write other control tokens, such as those that open a tool call.
-            "assistant": _starts_of([*self._never_in_reply, *turn_marks]),
+            "assistant": _starts_of(
+                [*self._never_in_reply, *turn_marks, *_result_marks(tokenizer)]
+            ),
         }
 
     def escape_message(self, message: Message) -> Message:
@@ -114,11 +118,30 @@ def _added_tokens_in(text: str, tokenizer: Tokenizer) -> list[str]:
     return [token for token in tokenizer.added_tokens.values() if token in text]
 
 
-def _plain_conversation(tokenizer: Tokenizer) -> str:
-    """A short conversation as the template writes it; nothing if the template wants more."""
-    messages = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+def _turn_marks(tokenizer: Tokenizer) -> list[str]:
+    """The added tokens of a short conversation, with a system message and without."""
+    messages = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+    text = _rendered(tokenizer, messages) + _rendered(tokenizer, messages[1:])
+    return [token for token in _added_tokens_in(text, tokenizer) if token not in thinking.TOKENS]
+
+
+def _result_marks(tokenizer: Tokenizer) -> list[str]:
+    """The added tokens that a tool's result brings into a conversation."""
+    call_id = "c0000n000"
+    call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
+    messages: Messages = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call_id, "name": "f", "content": "c"},
+    ]
+    before = _rendered(tokenizer, messages[:-1])
+    tokens = _added_tokens_in(_rendered(tokenizer, messages), tokenizer)
+    return [token for token in tokens if token not in before and token not in thinking.TOKENS]
+
+
+def _rendered(tokenizer: Tokenizer, messages: Messages) -> str:
+    """A conversation as the template writes it; nothing if the template wants another."""
     try:
-        text = tokenizer.render(messages, {"add_generation_prompt": False})
+        return tokenizer.render(messages, {"add_generation_prompt": False})
     except InputError:
         return ""
-    return text.replace("<think>", "").replace("</think>", "")

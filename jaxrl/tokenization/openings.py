@@ -3,19 +3,17 @@
 import contextlib
 import functools
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from jaxrl.errors import InputError
+from jaxrl.tokenization.thinking import trailing_tags
 from jaxrl.tokenization.tokenizer import Tokenizer
 from jaxrl.tokenization.turns import split_reply
 from jaxrl.types import Messages
 
 _QUESTION = {"role": "user", "content": "JaxrlQuestionMark"}
 _REPLY = {"role": "assistant", "content": "JaxrlEarlierReplyMark"}
-_THINKING_TAGS = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
-_TAIL_CHARACTERS = 64
 
 
 def _is_continued(prompt: str | Messages) -> bool:
@@ -64,8 +62,7 @@ class Openings:
         """
         switches = {name: value for name, value in arguments.items() if name != "tools"}
         usual = self._usual(json.dumps(switches, default=str))
-        tags = _THINKING_TAGS.search(text[-_TAIL_CHARACTERS:])
-        return max(usual if text.endswith(usual) else "", tags[0] if tags else "", key=len)
+        return max(usual if text.endswith(usual) else "", trailing_tags(text), key=len)
 
     def _find_usual(self, arguments_as_json: str) -> str:
         """What the generation prompt has beyond the header of an earlier reply."""

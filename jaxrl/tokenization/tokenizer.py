@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template as one object: prompts in, ids out."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -11,6 +12,7 @@ from jaxrl.errors import InputError
 from jaxrl.storage.paths import read_json
 from jaxrl.tokenization.chat import ChatTemplate
 from jaxrl.tokenization.codecs import Codec, JsonCodec, SentencePieceCodec
+from jaxrl.tokenization.turn_ends import find_call_end, find_reply_end
 from jaxrl.types import Messages
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -22,8 +24,11 @@ _TOKENS_PER_CUT = 64
 class Tokenizer:
     """A model's tokenizer, chat template and stop tokens."""
 
-    def __init__(self, folder: Path, today: date) -> None:
-        """Read a Hugging Face folder. `today` is the date that the chat template sees."""
+    def __init__(self, folder: Path, today: date, chat_template: str | None = None) -> None:
+        """Read a Hugging Face folder. `today` is the date that the chat template sees.
+
+        `chat_template` is the source of a template that replaces all of the folder's.
+        """
         settings = read_json(folder / "special_tokens_map.json")
         settings |= read_json(folder / "tokenizer_config.json")
         added = read_json(folder / "added_tokens.json").items()
@@ -55,7 +60,10 @@ class Tokenizer:
         if text_config and not settings.get("chat_template"):  # Only its processor may have one.
             processor = read_json(folder / "chat_template.json")
             settings["chat_template"] = processor.get("chat_template")
-        source, tool_source = _template_sources(folder, settings)
+        self.replacement_template = chat_template
+        source, tool_source = (
+            (chat_template, None) if chat_template else _template_sources(folder, settings)
+        )
         self.template_source = (source or "") + (tool_source or "")
         self._template = ChatTemplate(source, special, today) if source else None
         self._tool_template = ChatTemplate(tool_source, special, today) if tool_source else None
@@ -64,10 +72,17 @@ class Tokenizer:
         for described in (config, text_config, read_json(folder / "generation_config.json")):
             listed = described.get("eos_token_id")
             stops.update(listed if isinstance(listed, list) else [listed])
+        self.listed_stop_ids = tuple(sorted(i for i in stops if i is not None))
+        """The stop tokens that the model's files name."""
+        self.call_end_id = find_call_end(self.template_source, self.added_tokens)
+        stops.add(self.call_end_id)
+        if chat_template:  # A base model's files do not know how this template ends a turn.
+            stops.add(self.reply_end_id)
         self.stop_ids = tuple(sorted(i for i in stops if i is not None))
-        self.eos_id = next((i for i in (self._codec.eos, *self.stop_ids) if i is not None), None)
+        ends = (self._codec.eos, *self.listed_stop_ids, *self.stop_ids)
+        self.eos_id = next((i for i in ends if i is not None), None)
         # Checkpoints store this fingerprint, so what goes into it must not change.
-        identity = json.dumps([source, self.stop_ids, self._codec.start]).encode()
+        identity = json.dumps([source, self.listed_stop_ids, self._codec.start]).encode()
         identity += "".join([tool_source or "", *self._codec.extra]).encode()
         self.fingerprint = hashlib.sha256(file.read_bytes() + identity).hexdigest()
 
@@ -86,6 +101,11 @@ class Tokenizer:
     @property
     def has_template(self) -> bool:
         return self._template is not None
+
+    @functools.cached_property
+    def reply_end_id(self) -> int | None:
+        """The special token that the template writes after a reply. GLM's opens the next turn."""
+        return find_reply_end(self.render, self.special_tokens)
 
     def render(self, prompt: str | Messages, arguments: Mapping[str, Any] | None = None) -> str:
         """The text that the model reads. A string is a user's message if there is a template.

@@ -1,130 +1,123 @@
-"""Find tool calls in a reply, as Qwen and Hermes models, Llama 3 or Mistral write them."""
+"""The formats in which models write tool calls, and the calls that a reply makes in one."""
 
-import json
 import re
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import NamedTuple
 
-_OPENING = re.compile(r"<tool_call>\s*|<function=([\w.-]+)>\s*")
-_CLOSING = re.compile(r"\s*(?:</tool_call>|</function>|\Z)")
-_BARE_START = re.compile(r"\s*(?:<\|python_tag\|>\s*)?")
-_BARE_GAP = re.compile(r"[\s;]*")
-_MISTRAL_OPENING = re.compile(r"\[TOOL_CALLS\]\s*(?:([\w.-]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?\s*)?")
-_ATTEMPT = re.compile(
-    r'<tool_call>|<function=|<\|python_tag\|>|\[TOOL_CALLS\]|\A\s*\{\s*"name".*"parameters"', re.S
+from jaxrl.tokenization import thinking
+from jaxrl.tokenization.call_parsers import json_calls, literal_calls, xml_calls
+from jaxrl.tokenization.call_parsers.base import Parsed, Parser, Tools
+from jaxrl.tokenization.thinking import THINK, ThinkingTags
+
+_AS_JSON = "a tool call must be a JSON object with the tool's name and its arguments."
+
+
+class ToolFormat(NamedTuple):
+    """One way to write tool calls."""
+
+    parse: Parser
+    find_mistake: Callable[[str, Tools], str | None]
+    """Given the text that `parse` left, what to tell the model if that holds a malformed call."""
+    token: str | None = None
+    """A token that only this format has. It shows the format where the template writes no calls."""
+
+
+def _format(parse: Parser, attempt: str, advice: str, token: str | None = None) -> ToolFormat:
+    """`attempt` is the pattern by which a malformed call is noticed."""
+    pattern = re.compile(attempt, re.DOTALL)
+
+    def find_mistake(text: str, _: Tools) -> str | None:
+        return advice if pattern.search(text) else None
+
+    return ToolFormat(parse=parse, find_mistake=find_mistake, token=token)
+
+
+def _like(example: str) -> str:
+    return f"a tool call must have the form {example}"
+
+
+_HERMES_ATTEMPT = "<tool_call>"
+_LLAMA_ATTEMPT = r'<function=|<\|python_tag\|>|\A\s*\{\s*"name".*"parameters"'
+_MISTRAL_ATTEMPT = r"\[TOOL_CALLS\]"
+
+FORMATS = {
+    "hermes": _format(json_calls.hermes, _HERMES_ATTEMPT, _AS_JSON),
+    "llama3": _format(json_calls.llama3, _LLAMA_ATTEMPT, _AS_JSON),
+    "mistral": _format(json_calls.mistral, _MISTRAL_ATTEMPT, _AS_JSON),
+    "phi4": _format(json_calls.phi4, r"<\|tool_call\|>|\bfunctools\[", _AS_JSON, "<|tool_call|>"),
+    "qwen3_xml": _format(
+        xml_calls.qwen3_xml,
+        "<tool_call>|<function=",
+        _like("<function=NAME><parameter=KEY>VALUE</parameter></function>"),
+    ),
+    "glm45": _format(
+        xml_calls.glm45,
+        "<tool_call>",
+        _like("<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>"),
+        "<arg_key>",
+    ),
+    "gemma4": _format(
+        literal_calls.gemma4, r"<\|tool_call>", _like("call:NAME{KEY:VALUE}"), "<|tool_call>"
+    ),
+    "olmo3": _format(
+        literal_calls.olmo3, "<function_calls>", _like("NAME(KEY=VALUE)"), "<function_calls>"
+    ),
+}
+"""The built-in formats, by the names that `rollout.tool_format` takes."""
+
+ANY_JSON = _format(
+    json_calls.any_json, f"{_HERMES_ATTEMPT}|{_LLAMA_ATTEMPT}|{_MISTRAL_ATTEMPT}", _AS_JSON
 )
+"""The formats `hermes`, `llama3` and `mistral` together."""
 
 
-class ToolCall(NamedTuple):
-    """A model's request to run a tool."""
+def or_any_json(first: ToolFormat) -> ToolFormat:
+    """A format that reads `ANY_JSON` in a reply that has no call in the format `first`."""
 
-    name: str
-    arguments: dict[str, Any]
+    def parse(text: str, tools: Tools) -> Parsed:
+        rest, calls = first.parse(text, tools)
+        return (rest, calls) if calls else ANY_JSON.parse(text, tools)
+
+    def find_mistake(text: str, tools: Tools) -> str | None:
+        return first.find_mistake(text, tools) or ANY_JSON.find_mistake(text, tools)
+
+    return ToolFormat(parse=parse, find_mistake=find_mistake)
 
 
-def split_tool_calls(reply: str) -> tuple[str, list[ToolCall]]:
-    """The text around a reply's tool calls, and the calls. A malformed call stays in the text."""
-    thought, said = _split_thinking(reply)
-    text, calls = _bare_calls(said) or _mistral_calls(said) or _tagged_calls(said)
+def split_tool_calls(
+    reply: str,
+    tool_format: ToolFormat = ANY_JSON,
+    tools: Tools = (),
+    opened: ThinkingTags | None = None,
+) -> Parsed:
+    """The text around a reply's tool calls, and the calls. A malformed call stays in the text.
+
+    Calls count only after the thinking. `opened` has the tags of any that the prompt has opened.
+    """
+    thought, said = _split_thinking(reply, opened)
+    if thought and not (opened or thinking.opened_by(reply)):
+        text, calls = tool_format.parse(reply, tools)
+        if calls and THINK.closing not in text:  # The tag was only quoted in a call.
+            return text.rstrip(), calls
+    text, calls = tool_format.parse(said, tools)
     return ((thought + text).rstrip(), calls) if calls else (reply, [])
 
 
-def holds_malformed_call(text: str) -> bool:
-    """Whether the text that `split_tool_calls` left holds an attempt at a call."""
-    _, said = _split_thinking(text)
-    return bool(_ATTEMPT.search(said))
+def find_malformed_call(
+    text: str,
+    tool_format: ToolFormat = ANY_JSON,
+    tools: Tools = (),
+    opened: ThinkingTags | None = None,
+) -> str | None:
+    """What to tell the model, if the text that `split_tool_calls` left has an attempt at a call."""
+    _, said = _split_thinking(text, opened)
+    return tool_format.find_mistake(said, tools)
 
 
-def _split_thinking(reply: str) -> tuple[str, str]:
-    """The thinking that opens a reply, and the rest. Calls count only in the rest."""
-    thought, end, said = reply.partition("</think>")
-    if end and thought.count("<tool_call>") <= thought.count("</tool_call>"):
-        return thought + end, said
-    if reply.lstrip().startswith("<think>"):
-        return thought + end, said
-    return "", reply
-
-
-def _tagged_calls(said: str) -> tuple[str, list[ToolCall]]:
-    """The text outside the calls that stand in tags, and those calls."""
-    text = ""
-    calls = []
-    done = 0
-    for opening in _OPENING.finditer(said):
-        if opening.start() < done:  # inside the arguments of the call before
-            continue
-        value, end = _json_at(said, opening.end())
-        call = _as_call({"name": opening[1], "arguments": value} if opening[1] else value)
-        closing = _CLOSING.match(said, end)
-        if call and value is not None and closing:
-            text += said[done : opening.start()]
-            calls.append(call)
-            done = closing.end()
-    return text + said[done:], calls
-
-
-def _mistral_calls(said: str) -> tuple[str, list[ToolCall]] | None:
-    """The text outside the calls that follow `[TOOL_CALLS]`, and those calls; None if it has none.
-
-    Older models write one list of calls. Newer ones write the tag, a name and the arguments.
-    """
-    text = ""
-    calls: list[ToolCall] = []
-    done = 0
-    for opening in _MISTRAL_OPENING.finditer(said):
-        if opening.start() < done:  # inside the arguments of the call before
-            continue
-        value, end = _json_at(said, opening.end())
-        entries = [{"name": opening[1], "arguments": value}] if opening[1] else value
-        found = [_as_call(entry) for entry in (entries if isinstance(entries, list) else [entries])]
-        if found and all(found):
-            text += said[done : opening.start()]
-            calls += filter(None, found)
-            done = end
-    return (text + said[done:], calls) if calls else None
-
-
-def _bare_calls(said: str) -> tuple[str, list[ToolCall]] | None:
-    """The calls of a reply that is nothing but JSON objects, as Llama 3 writes; else None."""
-    calls = []
-    position = _skip(_BARE_START, said, 0)
-    while position < len(said):
-        value, end = _json_at(said, position)
-        call = _as_call(value)
-        if not call or value.keys().isdisjoint(("parameters", "arguments")):
-            return None
-        calls.append(call)
-        position = _skip(_BARE_GAP, said, end)
-    return "", calls
-
-
-def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
-    match = pattern.match(text, position)
-    return match.end() if match else position
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is no JSON")
-
-
-def _json_at(text: str, start: int) -> tuple[Any, int]:
-    """The JSON value at `start` and where it ends, or None and `start`."""
-    try:
-        return json.JSONDecoder(parse_constant=_refuse).raw_decode(text, start)
-    except (ValueError, RecursionError):
-        return None, start
-
-
-def _as_call(value: Any) -> ToolCall | None:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return None
-    name = value["name"]
-    arguments = value.get("arguments", value.get("parameters", {}))
-    if isinstance(arguments, str):  # some models imitate OpenAI's JSON in a string
-        arguments, _ = _json_at(arguments, 0)
-    if not name or not isinstance(arguments, dict):
-        return None
-    try:
-        json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):  # half a surrogate pair, or a number beyond a float
-        return None
-    return ToolCall(name=name, arguments=arguments)
+def _split_thinking(reply: str, opened: ThinkingTags | None) -> tuple[str, str]:
+    """The thinking that begins a reply, and the rest."""
+    tags = opened or thinking.opened_by(reply)
+    thought, end, said = reply.partition((tags or THINK).closing)
+    # Some models begin to think with no tag.
+    ends_thinking = end and thought.count("<tool_call>") <= thought.count("</tool_call>")
+    return (thought + end, said) if tags or ends_thinking else ("", reply)

@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxrl.errors import InputError
 from jaxrl.tokenization.limits import Overlong
+from jaxrl.tokenization.thinking import ALL_TAGS
 from jaxrl.tokenization.tokenizer import Tokenizer
 from jaxrl.types import Messages, Turn
 
@@ -18,7 +19,6 @@ _MARK = "JaxrlReplyMark"
 """Rendered in place of a reply, to find where the template puts one."""
 _CUT = "JaxrlCutMark"
 """Rendered within a reply, where its given part ends."""
-_THOUGHT_END = "</think>"
 _CHEAP_CHARACTERS = 2**17
 """A text of up to this length costs little to encode, whether or not it fits."""
 
@@ -115,9 +115,13 @@ def _finished(
         # Some templates refuse a message with neither text nor calls.
         if whole == ending_with({**rest, "content": content or _MARK}).replace(_MARK, ""):
             raise InputError("the chat template leaves out the assistant's tool calls")
-    if _THOUGHT_END in content:
+    for tags in ALL_TAGS:
+        opening = tags.opening if tags.opening in content else ""
+        closing = tags.closing if tags.closing in content else ""
+        if not (opening or closing):
+            continue
         # DeepSeek-R1's template removes the thinking even from the last message.
-        keeps_thinking = _MARK in ending_with({**message, "content": _MARK + _THOUGHT_END})
+        keeps_thinking = _MARK in ending_with({**message, "content": opening + _MARK + closing})
         if not keeps_thinking:
             marked = ending_with({**message, "content": _MARK})
             if _MARK in marked:
@@ -173,5 +177,9 @@ def _turn(tokenizer: Tokenizer, context: str, reply: str, original: object) -> T
     elif stops and not tokenizer.decode(tokens[stops[-1] + 1 :]).strip():
         tokens = tokens[: stops[-1] + 1]
     else:
-        tokens = [*tokens, tokenizer.eos_id]
+        ends = [tokenizer.reply_end_id]
+        if isinstance(original, dict) and original.get("tool_calls"):
+            ends.insert(0, tokenizer.call_end_id)
+        known = (end for end in ends if end is not None and end in tokenizer.stop_ids)
+        tokens = [*tokens, next(known, tokenizer.eos_id)]
     return Turn(prompt_tokens=prompt_tokens, tokens=tokens)
