@@ -14,6 +14,7 @@ _DECAY = ("optimizer.decay_updates", "optimizer.final_rate_fraction")
 _ADAMW = ("optimizer.beta1", "optimizer.beta2", "optimizer.epsilon", "optimizer.weight_decay")
 _EPISODES = (
     "rollout.endpoint",
+    "rollout.tool_format",
     "rollout.max_turns",
     "rollout.max_context_tokens",
     "rollout.agent_timeout_seconds",

@@ -6,10 +6,14 @@ from typing import Any, Literal, NewType
 Paths = tuple[str, ...]
 Function = NewType("Function", str)
 """`file.py:function`, `module:function`, or a function from Python as a `GivenFunction`."""
+ToolFormatName = Literal[
+    "hermes", "llama3", "mistral", "phi4", "qwen3_xml", "glm45", "gemma4", "olmo3"
+]
 PROMPT_FIELD = "{prompt}"
 PATH_SETTINGS = (
     "model.path",
     "model.lora_path",
+    "model.chat_template",
     "algorithm.teacher_path",
     "data.train",
     "data.eval",
@@ -17,6 +21,7 @@ PATH_SETTINGS = (
 FUNCTION_SETTINGS = (
     "reward.functions",
     "rollout.agent",
+    "rollout.tool_format",
     "rollout.group_filter",
     "algorithm.advantage",
     "algorithm.surrogate",
@@ -243,7 +248,7 @@ class RolloutConfig:
     endpoint: bool = setting(
         False, "Give each episode an OpenAI-compatible URL and key (extra `agents`)."
     )
-    tool_format: str | None = setting(
+    tool_format: ToolFormatName | Function | None = setting(
         None,
         "How the policy writes tool calls: a built-in name or `file.py:function`. By default it "
         "is found from the chat template. See agents.md.",

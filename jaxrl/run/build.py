@@ -386,6 +386,7 @@ def chat_format(config: Config, model: Model, warn: Callable[[str], None]) -> Ch
         arguments=config.model.template_arguments or {},
         context_tokens=turn_limit(config, model.spec),
         warn=warn,
+        tool_format_setting=config.rollout.tool_format,
     )
 
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from jaxrl.tokenization.tool_calls import holds_malformed_call, split_tool_calls
+from jaxrl.tokenization.tool_calls import find_malformed_call, split_tool_calls
 
 ADD = '{"name": "add", "arguments": {"a": 1}}'
 CALL = ("add", {"a": 1})
@@ -62,7 +62,7 @@ def test_calls_are_taken_out_of_the_text(reply, text, calls):
 )
 def test_a_malformed_call_stays_text_and_is_noticed(reply):
     assert split_tool_calls(reply) == (reply, [])
-    assert holds_malformed_call(reply)
+    assert find_malformed_call(reply)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_malformed_call_stays_text_and_is_noticed(reply):
 )
 def test_an_answer_is_no_call(reply):
     assert split_tool_calls(reply) == (reply, [])
-    assert not holds_malformed_call(reply)
+    assert not find_malformed_call(reply)
 
 
 def test_no_mixture_of_fragments_raises_or_loses_an_answer():
