@@ -5,6 +5,7 @@ Each parser spells the arguments as JSON, and leaves the rest to the JSON decode
 
 import json
 import re
+from typing import Any
 
 from jaxrl.tokenization.call_parsers.base import (
     JSON_STRING,
@@ -31,13 +32,12 @@ _GEMMA_PART = re.compile(rf'{_GEMMA_STRING}|(?<=[{{,])(?P<key>[^][{{}},:<"]+):|{
 
 _PYTHON_STRING = JSON_STRING + "|" + JSON_STRING.replace('"', "'")
 _OUTSIDE_STRINGS = r"""[^()<"'\\]*"""
-_OLMO_CALL = re.compile(
-    rf"\s*({NAME})\(({_OUTSIDE_STRINGS}(?:(?:{_PYTHON_STRING}){_OUTSIDE_STRINGS})*)\),?"
-)
+_PYTHON_VALUES = re.compile(f"{_OUTSIDE_STRINGS}(?:(?:{_PYTHON_STRING}){_OUTSIDE_STRINGS})*")
+_OLMO_CALL = re.compile(rf"\s*({NAME})\(({_PYTHON_VALUES.pattern})\),?")
 _OLMO_CALLS = re.compile(
     rf"<function_calls>(?P<calls>(?:{_OLMO_CALL.pattern})+)\s*(?:</function_calls>|\Z)"
 )
-_OLMO_PART = re.compile(rf"{_PYTHON_STRING}|(?<![\w.-])(?P<key>[\w.-]+)\s*=|{_CONSTANT}")
+_PYTHON_PART = re.compile(rf"{_PYTHON_STRING}|(?<![\w.-])(?P<key>[\w.-]+)\s*=|{_CONSTANT}")
 _IN_PYTHON_STRING = re.compile(r'\\[\s\S]|["\n\t]')
 _IN_JSON_STRING = {"\\'": "'", '"': '\\"', "\n": "\\n", "\t": "\\t"}
 
@@ -59,14 +59,20 @@ def olmo3(text: str, _: Tools) -> Parsed:
     """
 
     def as_call(name: str, arguments: str) -> ToolCall | None:
-        members = _OLMO_PART.sub(_as_json, arguments)
-        return checked_call(name, json_or_text(f"{{{members}}}"))
+        return checked_call(name, python_or_text(f"{{{arguments}}}"))
 
     def read(block: re.Match[str]) -> Found:
         calls = [as_call(*call) for call in _OLMO_CALL.findall(block["calls"])]
         return Found(calls=calls, end=block.end())
 
     return take_calls(text, _OLMO_CALLS, read)
+
+
+def python_or_text(text: str) -> Any:
+    """The value of a text that spells JSON data, as JSON or as Python does; else a string."""
+    if not _PYTHON_VALUES.fullmatch(text):
+        return text
+    return json_or_text(_PYTHON_PART.sub(_as_json, text))
 
 
 def _as_json(part: re.Match[str]) -> str:

@@ -12,9 +12,9 @@ from jaxrl.tokenization.call_parsers.base import (
     Parsed,
     Tools,
     checked_call,
-    json_or_text,
     take_calls,
 )
+from jaxrl.tokenization.call_parsers.literal_calls import python_or_text
 
 # A value cannot hold the tag that opens an argument. So one that lacks its closing tag is a
 # mistake, and does not swallow the next.
@@ -32,8 +32,6 @@ _GLM_ARGUMENT = re.compile(
 _GLM_CALL = re.compile(
     rf"<tool_call>\s*(?P<name>{NAME})(?P<arguments>(?:{_GLM_ARGUMENT.pattern})*)\s*</tool_call>"
 )
-_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
-"""Qwen's templates write these as Python does."""
 _SCHEMA_TYPES: dict[type, set[str]] = {
     str: {"string"},
     bool: {"boolean"},
@@ -79,7 +77,7 @@ def _typed_call(call: re.Match[str], texts: dict[str, str], tools: Tools) -> Fou
 
 def _typed(text: str, allowed: set[str]) -> Any:
     """The value that a text spells, unless the schema wants a string in the place of that."""
-    value = _PYTHON_CONSTANTS.get(text.strip(), json_or_text(text))
+    value = python_or_text(text)  # Qwen's templates write `True`, and some write `['a']`.
     is_unwanted = "string" in allowed and allowed.isdisjoint(_SCHEMA_TYPES[type(value)])
     return text if is_unwanted or isinstance(value, str) else value
 
