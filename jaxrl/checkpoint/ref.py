@@ -1,12 +1,14 @@
 """A reference to one checkpoint of a run, and the paths that name one."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxrl.checkpoint import format_v1
 from jaxrl.checkpoint.manager import read_state
 from jaxrl.checkpoint.state import RunState
+from jaxrl.config.schema import ModelConfig
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import InputError
 from jaxrl.storage.paths import Location, is_same_place, locate_workdir, read_json
@@ -67,13 +69,25 @@ def own_checkpoint_named_by(path: str | None, workdir: Location) -> RunPath | No
 
 def first_model(path: str | None) -> str | None:
     """The Hugging Face model that a chain of runs began with. It has their spec and tokenizer."""
+    return [path, *(settings["path"] for settings in _earlier_models(path))][-1]
+
+
+def chat_template_path(settings: ModelConfig) -> str | None:
+    """`model.chat_template`, or else the one that a run named by `model.path` was trained with."""
+    inherited = (earlier.get("chat_template") for earlier in _earlier_models(settings.path))
+    return settings.chat_template or next(filter(None, inherited), None)
+
+
+def _earlier_models(path: str | None) -> Iterator[dict[str, Any]]:
+    """The `model` section of the run at `path`, of the run that it started from, and so on."""
     seen = set()
     while run := _run_at(path):
         if path in seen:
             raise InputError(f"The run in {path} names itself as its starting model.")
         seen.add(path)
-        path = read_json(run.workdir / "config.json")["model"]["path"]
-    return path
+        settings = read_json(run.workdir / "config.json")["model"]
+        yield settings
+        path = settings["path"]
 
 
 def _run_at(path: str | None) -> RunPath | None:

@@ -11,7 +11,7 @@ import jax
 
 from jaxrl.checkpoint import format_v1
 from jaxrl.checkpoint.manager import restore_items
-from jaxrl.checkpoint.ref import CheckpointRef, checkpoint_named_by, first_model
+from jaxrl.checkpoint.ref import CheckpointRef, chat_template_path, checkpoint_named_by, first_model
 from jaxrl.checkpoint.state import Fingerprint, HubCommit, model_differences
 from jaxrl.config.keywords import parse_keywords, settings_of
 from jaxrl.config.schema import MeshConfig, ModelConfig
@@ -86,7 +86,7 @@ def open_model(
     spec = read_config(folder, long_rope=settings.long_rope, commit=hub_commit)
     return Model(
         spec=spec,
-        vocabulary=read_tokenizer(folder, date, spec),
+        vocabulary=read_tokenizer(folder, date, spec, chat_template_path(settings)),
         settings=settings,
         mesh_settings=mesh_settings,
         devices=jax.devices(),

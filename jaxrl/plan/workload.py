@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.checkpoint.ref import first_model
+from jaxrl.checkpoint.ref import chat_template_path, first_model
 from jaxrl.config.consistency import check_training
 from jaxrl.config.parse import updated
 from jaxrl.config.resolve import resolve
@@ -63,7 +63,8 @@ class Workload:
         self.limits = build.token_limits(config, self.spec)
         self._tokenizer = None
         if {"tokenizer.json", "tokenizer.model"}.intersection(names_in(folder)):
-            self._tokenizer = read_tokenizer(folder, datetime.date.today(), self.spec)
+            template = chat_template_path(config.model)
+            self._tokenizer = read_tokenizer(folder, datetime.date.today(), self.spec, template)
 
         self.lengths = self._row_lengths(config.data.train, held_out=False)
         longest = build.batch_demand(config, self.spec, self.lengths).longest_positions

@@ -26,6 +26,7 @@ from jaxrl.models.hf.wrappers import as_text_config
 from jaxrl.models.network import Network, Params
 from jaxrl.storage.failures import explaining
 from jaxrl.storage.paths import Location, is_in_bucket, locate, names_in, read_json
+from jaxrl.tokenization.exporting import changed_files
 
 if TYPE_CHECKING:
     from jaxrl.models.model import Model
@@ -201,7 +202,11 @@ def _shards(sizes: Mapping[str, int]) -> list[list[str]]:
 def _copy_description(model: Model, folder: Location, *, as_text_model: bool) -> None:
     source = model.files.folder
     skipped = ["config.json", *(PROCESSOR_FILES if as_text_model else ())]
-    copy_description(source, folder, but=skipped)
+    changed = changed_files(model.tokenizer, source)
+    copy_description(source, folder, but=[*skipped, *changed])
+    for name, content in changed.items():
+        if content is not None and name not in skipped:
+            (folder / name).write_bytes(content)
     if as_text_model and not (folder / "chat_template.jinja").is_file():
         # Mistral Small 3.1 has its template only among the processor's files.
         template = read_json(source / "chat_template.json").get("chat_template")

@@ -16,6 +16,7 @@ from jaxrl.models.hf.settings import quantised_error
 from jaxrl.models.hf.wrappers import is_tying_unclear
 from jaxrl.models.spec import ModelSpec
 from jaxrl.storage.paths import Location, is_in_bucket, locate, matching_files, read_json
+from jaxrl.tokenization.template_file import read_template
 from jaxrl.tokenization.tokenizer import TOOL_TEMPLATE, Tokenizer
 
 DEFAULT_REVISION = "main"
@@ -107,8 +108,11 @@ def read_config(
     return replace(spec, tie_word_embeddings=HEAD not in map(own_name, names)) if names else spec
 
 
-def read_tokenizer(folder: Location, today: date, spec: ModelSpec) -> Tokenizer:
-    tokenizer = _tokenizer(folder, today)
+def read_tokenizer(
+    folder: Location, today: date, spec: ModelSpec, template_path: str | None = None
+) -> Tokenizer:
+    """`template_path` names a file that replaces the folder's chat template."""
+    tokenizer = _tokenizer(folder, today, read_template(template_path) if template_path else None)
     tokenizer.limit(spec.vocab_size)
     return tokenizer
 
@@ -123,12 +127,12 @@ def copy_description(source: Location, target: Location, but: Collection[str] = 
             file.write_bytes((source / name).read_bytes())
 
 
-def _tokenizer(folder: Location, today: date) -> Tokenizer:
+def _tokenizer(folder: Location, today: date, template: str | None) -> Tokenizer:
     if isinstance(folder, Path):
-        return Tokenizer(folder, today)
+        return Tokenizer(folder, today, template)
     with tempfile.TemporaryDirectory(prefix="jaxrl-") as scratch:
         try:
             copy_description(folder, Path(scratch))
-            return Tokenizer(Path(scratch), today)
+            return Tokenizer(Path(scratch), today, template)
         except (InputError, OSError) as error:
             raise InputError(str(error).replace(scratch, str(folder))) from error
