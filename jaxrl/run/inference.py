@@ -26,6 +26,8 @@ from jaxrl.storage.paths import Location, locate, matching_files, read_json
 
 _BASE_TRAIT = "starting weights"
 """The part of a model's stored fingerprint that stands for its parameters."""
+_READ_BY_EXPORT = ("model.path", "model.revision", "model.chat_template")
+"""They say where the run's files lie now."""
 
 
 class InferenceModel:
@@ -128,10 +130,10 @@ def export(
     """Write a checkpoint as a Hugging Face folder, reading only one file's parameters at a time."""
     stored = flatten(absolutize_paths(checkpoint.state.config))
     for name, value in flatten(config).items():
-        is_read = name in ("model.path", "model.revision") or name.startswith("mesh.")
+        is_read = name in _READ_BY_EXPORT or name.startswith("mesh.")
         if value != stored[name] and not is_read:
             raise InputError(
-                f"export reads no setting but model.path and model.revision, so not {name}; "
+                f"export reads no setting but {', '.join(_READ_BY_EXPORT)}, so not {name}; "
                 "see --help."
             )
     if as_adapter and not config.model.lora_rank:

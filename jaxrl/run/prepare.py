@@ -119,7 +119,9 @@ def prepare(
         config=given,
         identity=identity,
         scoring_digest=hosts.broadcast(
-            lambda: digest_files([*scorers, config.rollout.group_filter])
+            lambda: digest_files(
+                [*scorers, config.rollout.group_filter, config.rollout.tool_format]
+            )
         ),
         teacher=teacher.fingerprint if teacher else None,
         collector={},

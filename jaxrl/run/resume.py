@@ -11,7 +11,7 @@ from jaxrl.checkpoint.state import RunState, model_differences
 from jaxrl.config.functions import without_folder
 from jaxrl.config.parse import flatten
 from jaxrl.config.resolve import resolve
-from jaxrl.config.schema import FUNCTION_SETTINGS, Config
+from jaxrl.config.schema import FUNCTION_SETTINGS, PATH_SETTINGS, Config
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import InputError
 from jaxrl.rollout.collector import Collector
@@ -38,6 +38,7 @@ _SCORE_A_GROUP = (
     "rollout.drop_uniform_groups",
     "rollout.group_filter",
     "rollout.agent",
+    "rollout.tool_format",
     "rollout.max_turns",
     "rollout.max_context_tokens",
     "rollout.limit_reward",
@@ -63,6 +64,9 @@ def check_resume(saved: RunState, now: RunState) -> list[str]:
         refused.append(f"{changes['algorithm.name']}; give this workdir as a new run's model.path")
     differences = model_differences(saved.trainer.model, now.trainer.model)
     refused += differences
+    template = now.config.model.chat_template or saved.config.model.chat_template
+    if template and any("chat template" in difference for difference in differences):
+        refused.append(changes.get("model.chat_template", f"model.chat_template: {template}"))
     commit = now.identity.hub_commit
     if differences and commit and commit != saved.identity.hub_commit:
         refused.append(
@@ -140,8 +144,7 @@ def check_hosts_agree(config: Config, contents: Mapping[str, Any], hosts: HostGr
     Files may lie in different places. So `contents` has a fingerprint for each setting that names
     some and is in use, by the setting's name.
     """
-    paths = ("model.path", "model.lora_path", "algorithm.teacher_path", "data.train", "data.eval")
-    own = _portable(config) | dict.fromkeys(paths) | dict(contents)
+    own = _portable(config) | dict.fromkeys(PATH_SETTINGS) | dict(contents)
     own["the version of jax"] = jax.__version__
     leaders, *others = hosts.all_gather(own)
     for index, theirs in enumerate(others, start=1):
