@@ -109,3 +109,8 @@ async def one_hangs(episode):
 
 async def broken(episode):
     raise RuntimeError("the environment is down")
+
+
+async def calls(episode):
+    tools = [{"type": "function", "function": {"name": "1"}}]
+    return len((await episode.chat([user(episode.row["prompt"])], tools)).get("tool_calls", ()))

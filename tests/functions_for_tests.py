@@ -51,3 +51,7 @@ def stores_the_rate(learning_rate):
     import optax
 
     return optax.inject_hyperparams(optax.sgd)(learning_rate=learning_rate)
+
+
+def always_a_call(text, tools):
+    return "", [{"name": tools[0]["function"]["name"], "arguments": {"text": text}}]

@@ -1,12 +1,18 @@
+import json
+from unittest import mock
+
+import numpy as np
 import pytest
 
 from jaxrl.agents.chat_format import ChatFormat
+from jaxrl.agents.protocol import Completion
 from jaxrl.agents.requests import make_request
 from jaxrl.errors import LimitReached
 from jaxrl.sampler.requests import rollout_params
 from jaxrl.serve.request_queue import RequestQueue
 from tests import helpers
 from tests.tokenization.chats import CHATML, byte_tokenizer, user
+from tests.tokenization.families import GLM
 
 
 @pytest.fixture
@@ -28,3 +34,24 @@ def test_the_sampler_gets_a_step_after_each_refused_request(queue):
     _, admitted = queue.changes()
     assert len(admitted) == 1
     assert [request.response.done() for request in requests] == [False, True, False]
+
+
+def test_a_streamed_call_comes_as_a_call_with_its_types_and_never_as_text(tmp_path):
+    tokenizer = GLM.tokenizer(tmp_path)
+    chat = ChatFormat(tokenizer, {}, 999, pytest.fail)
+    queue = RequestQueue(chat=chat, defaults=rollout_params(helpers.config()), at_once=1)
+    tool = {"name": "find", "parameters": {"properties": {"code": {"type": "string"}}}}
+    body = {"messages": [user("a")], "tools": [{"function": tool}], "stream": True}
+    completion = Completion(json.dumps(body).encode(), "policy")
+    completion.request.on_text = pytest.fail
+    queue.put(completion.request)
+    _, (request,) = queue.changes()
+    for token in tokenizer.encode([GLM.reply.replace("@", "12")])[0]:
+        reason = "stop" if token in tokenizer.stop_ids else None
+        index = request.sample_index
+        queue.take(mock.Mock(sample_index=index, tokens=np.array([token]), stop_reason=reason))
+    chunks = completion.last_chunks(completion.request.response.result(timeout=0), 0)
+    text, call, end = (chunk["choices"][0] for chunk in chunks)
+    assert text["delta"] == {"content": "<think>hm</think>"}
+    assert call["delta"]["tool_calls"][0]["function"]["arguments"] == '{"code": "12", "n": 3}'
+    assert end["finish_reason"] == "tool_calls"
