@@ -160,14 +160,20 @@ _tap.defvjp(_tap_forward, _tap_backward)
 
 
 def _add_at(turn: Array, gradient: Params, sums: list[Params]) -> list[Params]:
-    """The sums, with `gradient` added to `sums[turn]`."""
+    """The sums, with `gradient` added to `sums[turn]`.
+
+    A switch would copy all the sums on every turn. A loop works in place, so each branch is a loop
+    that runs once or never.
+    """
     if len(sums) == 1:
         return [jax.tree.map(jnp.add, sums[0], gradient)]
     size = math.ceil(len(sums) / _MOST_BRANCHES)
-
-    def add_from(start: int) -> list[Params]:
-        end = start + size
-        return [*sums[:start], *_add_at(turn - start, gradient, sums[start:end]), *sums[end:]]
-
-    branches = [functools.partial(add_from, start) for start in range(0, len(sums), size)]
-    return jax.lax.switch(turn // size, branches)
+    added = []
+    for start in range(0, len(sums), size):
+        added += jax.lax.fori_loop(
+            0,
+            jnp.int32(turn // size == start // size),
+            lambda _, part, start=start: _add_at(turn - start, gradient, part),
+            sums[start : start + size],
+        )
+    return added
