@@ -50,6 +50,9 @@ def sharded_experts(
         run = _run_remotely if split_by else _run
         return run(experts, *flat, matrices).reshape(x.shape)
 
+    if mesh.size == 1:  # On a CPU, the gradient of a `shard_map` would be copied even then.
+        return on_device(inputs.x, inputs.routes, inputs.weights, inputs.gate_up, inputs.down)
+
     # The devices of the tensor axis have the same rows, so each takes a part of their tokens.
     rows, tokens, _ = inputs.x.shape
     by_token = PartitionSpec(*sharding(mesh, (rows,), ("batch",)).spec, "tensor")

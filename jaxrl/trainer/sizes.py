@@ -16,12 +16,14 @@ from jaxrl.distributed.mesh import batch_shards, device_bytes, platform, round_u
 from jaxrl.errors import InputError
 from jaxrl.kernels.xla.attention import DENSE_TOKENS, packed_attention
 from jaxrl.models.model import Model
+from jaxrl.models.spec import ModelSpec
 from jaxrl.trainer.sequence import CheckedSequence
 
 _ACTIVATIONS_SHARE = 0.25
 """Of a device's memory, for what a micro-batch keeps for its backward pass."""
 _SHORTEST_LIMIT = 256
 _LIMIT_GROWTH = 4
+_ROWS_PER_EXPERT = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +101,7 @@ class BatchSizer:
         row = round_up(max(wanted, longest), 64 if on_cpu and wanted > 256 else 128)
 
         if budget is None:
-            efficient = max(row, 512 if on_cpu else 8192)
+            efficient = max(row, 512 if on_cpu else 8192, _tokens_for_experts(self._model.spec))
             budget = max(round_up(longest, 128), min(self._fitting_tokens(row), efficient))
         budget = min(budget, most_tokens or budget)
         if budget < row:
@@ -142,6 +144,13 @@ class BatchSizer:
         numbers = model.network.size + model.network.count(model.network.trained)
         copies = model.mesh.shape["data"]
         return numbers * jnp.dtype(model.dtype).itemsize * copies / model.mesh.size
+
+
+def _tokens_for_experts(spec: ModelSpec) -> int:
+    """A micro-batch reads every expert and adds to its gradient, so each should get enough rows."""
+    if spec.experts is None or not spec.expert_layers:
+        return 0
+    return _ROWS_PER_EXPERT * spec.experts.count // spec.experts.active
 
 
 def check_budget(budget: int | None, longest_positions: int) -> None:
