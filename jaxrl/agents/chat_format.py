@@ -108,7 +108,7 @@ class ChatFormat:
         return self.tokenizer.render(self._with_all_results(messages), arguments)
 
     def _with_all_results(self, messages: Messages) -> Messages:
-        """Results that the template would leave out, as a user's messages.
+        """Results that the template would leave out or reject, as a user's messages.
 
         Gemma 4's writes a result only after a call. The policy would not hear of a malformed one.
         """
@@ -118,8 +118,9 @@ class ChatFormat:
 
     @functools.cached_property
     def _loses_results_after_text(self) -> bool:
-        text = self._after_question("b", {"role": "tool", "content": _MARK})
-        return bool(text) and _MARK not in text
+        as_result = self._after_question("b", {"role": "tool", "content": _MARK})
+        as_question = self._after_question("b", {"role": "user", "content": _MARK})
+        return _MARK in as_question and _MARK not in as_result
 
     @functools.cached_property
     def _writes_no_opening(self) -> bool:

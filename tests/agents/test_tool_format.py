@@ -187,3 +187,13 @@ def test_a_users_function_reads_the_calls_and_none_of_its_errors_ends_the_episod
 def test_a_function_that_is_no_parser_is_refused_at_the_start(tmp_path, function, message):
     with pytest.raises(jaxrl.InputError, match=f"rollout.tool_format.*{message}"):
         new_chat(byte_tokenizer(tmp_path, HERMES), GivenFunction(function))
+
+
+def test_a_malformed_call_leaves_the_earlier_results_in_their_role(tmp_path):
+    """Mistral's templates reject a result that answers no call."""
+    check = "{{ m.tool_call_id or raise_exception('no id') }}"
+    template = MISTRAL_NAMED.template.replace("{{ m.tool_call_id }}", check)
+    chat = new_chat(MISTRAL_NAMED._replace(template=template).tokenizer(tmp_path))
+    _, (_, second, third) = play(chat, [MISTRAL_NAMED.reply, "[TOOL_CALLS]</s>", "Sorry.</s>"])
+    assert third.continues(second)
+    assert third.observation.startswith("[INST]Error:")
