@@ -157,7 +157,8 @@ def read_scaling(settings: Mapping[str, Any], context: int, where: str) -> RopeS
     for name, value in values.items():
         if (name, value) in _WITHOUT_EFFECT:
             continue
-        if name not in needed | optional or type(value) not in (int, float) or value <= 0:
+        is_positive = type(value) in (int, float) and 0 < value < math.inf
+        if name not in needed | optional or not is_positive:
             raise InputError(
                 f"{where}: {name}={value!r} is not supported for the type {kind!r}. "
                 "To go without it, remove it from a copy of the model's folder."
@@ -182,7 +183,7 @@ def _take_factor_lists(values: dict[str, Any], where: str) -> dict[str, Any]:
     for name in ("short_factor", "long_factor"):
         factors = values.pop(name, None)
         is_numbers = isinstance(factors, list) and all(type(x) in (int, float) for x in factors)
-        if not is_numbers or not all(factor > 0 for factor in factors):
+        if not is_numbers or not all(0 < factor < math.inf for factor in factors):
             raise InputError(f"{where}: {name} must be a list of numbers above 0.")
         lists[name] = tuple(map(float, factors))
     return lists

@@ -51,9 +51,22 @@ def test_a_familys_defaults_are_those_of_transformers(kind):
     assert read_spec(least, "least") == read_spec(whole, "whole")
 
 
-@pytest.mark.parametrize("name", sorted(SHIPPED.keys() & published.CONFIGS.keys()))
-def test_a_shipped_shape_is_the_published_model(name):
-    assert read_spec(SHIPPED[name], "shipped") == read_spec(published.CONFIGS[name], "published")
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("Qwen/Qwen3-30B-A3B", 30_532_122_624),
+        ("Qwen/Qwen3.5-4B", 4_205_751_296),
+        ("Qwen/Qwen3.5-35B-A3B", 34_660_610_688),
+        ("google/gemma-4-E4B-it", 7_463_013_418),
+        ("google/gemma-4-26B-A4B-it", 25_233_141_790),
+        ("zai-org/GLM-4.5-Air", 106_852_251_264),
+    ],
+)
+def test_a_shipped_shape_is_the_published_model(name, size):
+    """The size is that of the published tensors, without those that are never read."""
+    spec = read_spec(SHIPPED[name], "shipped")
+    assert spec == read_spec(published.CONFIGS[name], "published")
+    assert Network(spec).size == size
 
 
 @pytest.mark.parametrize(
@@ -96,6 +109,7 @@ LONG_ROPE = tiny.MODELS["phi3"][1]["rope_parameters"]
         ("gemma4", {"num_kv_shared_layers": 5}, "num_kv_shared_layers leaves"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'"),
         ("gemma4_moe", {"num_global_key_value_heads": 3}, "must divide num_attention_heads"),
+        ("qwen2", {"rope_parameters": tiny.YARN | {"factor": np.nan}}, "factor=nan"),
         ("phi3", {"rope_parameters": LONG_ROPE | {"long_factor": [1]}}, "each have 3 numbers"),
         ("phi3", {"rope_parameters": LONG_ROPE | {"short_factor": [0, 1, 1]}}, "above 0"),
     ],
