@@ -30,9 +30,9 @@ export JAX_ENABLE_COMPILATION_CACHE=false
 venv/bin/jaxrl train --config="$checkout/configs/quickstart.py" --config.run.max_steps=1 --workdir=run
 grep -q '"train/updates": 1,' run/summary.json
 
-# The jax of the lock file cannot interpret the kernel for Hopper GPUs.
-cp "$checkout/tests/kernels/test_paged.py" .
-venv/bin/pytest -q test_paged.py -k hopper
+# The jax of the lock file cannot interpret the kernels for Hopper GPUs.
+cp "$checkout"/tests/kernels/test_{paged,experts}.py .
+venv/bin/pytest -q test_paged.py test_experts.py -k hopper
 
 # The tracing of users' losses depends on how this jax holds a function's constants.
 cp "$checkout/tests/trainer/test_traced_loss.py" .

@@ -156,7 +156,7 @@ def _choose_paged(device: Any, shapes: KernelShapes) -> PagedKernel:
     if device.platform == "tpu":
         from jaxrl.kernels.tpu.paged import LANES, tpu_attention
 
-        if all(2 * dim % LANES == 0 for dim in shapes.head_dims):
+        if all(2 * heads.dim % LANES == 0 for heads in shapes.paged_heads):
             return PagedKernel(
                 name="Pallas",
                 decode=tpu_attention,
@@ -168,7 +168,7 @@ def _choose_paged(device: Any, shapes: KernelShapes) -> PagedKernel:
     if _mosaic_runs(device, shapes.dtype):
         from jaxrl.kernels.gpu.paged import HEAD_DIMS, MAX_ROWS, hopper_attention
 
-        if all(x.dim in HEAD_DIMS and x.query_group <= MAX_ROWS for x in shapes.heads):
+        if all(x.dim in HEAD_DIMS and x.query_group <= MAX_ROWS for x in shapes.paged_heads):
             return PagedKernel(
                 name="Mosaic GPU",
                 decode=hopper_attention,

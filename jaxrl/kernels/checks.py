@@ -33,6 +33,7 @@ def find_faults(kernels: Kernels, shapes: KernelShapes) -> dict[str, str]:
     checks: list[tuple[str, Callable[..., float], Any]] = []
     for heads in shapes.heads:
         checks.append((_training_use(heads.dim, shapes), training_error, heads))
+    for heads in shapes.paged_heads:
         checks.append(("sampling", sampling_error, heads))
     if shapes.experts:
         checks.append(("experts", experts_error, shapes.experts))

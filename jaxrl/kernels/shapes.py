@@ -30,3 +30,12 @@ class KernelShapes(NamedTuple):
     @property
     def head_dims(self) -> set[int]:
         return {heads.dim for heads in self.heads}
+
+    @property
+    def paged_heads(self) -> list[Heads]:
+        """The heads as the sampler's cache has them: narrow ones side by side in the widest."""
+        widest = max(self.head_dims, default=0)
+        return [
+            heads._replace(dim=widest, query_group=heads.query_group * (widest // heads.dim))
+            for heads in self.heads
+        ]

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from jaxrl.plan.hlo import Computation, Instruction, parse_hlo
+from jaxrl.plan.hlo import Computation, Instruction, Module, parse_hlo
 
 _KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
@@ -20,11 +20,15 @@ class Collective(NamedTuple):
     in_loop: bool
 
 
-def find_collectives(text: str, open_loop_turns: int) -> list[Collective]:
+def find_collectives(text: str, open_loop_turns: int, exchange_rounds: int = 1) -> list[Collective]:
     """The collectives of a program, each with the times that it runs.
 
-    A loop whose length depends on data is taken to make `open_loop_turns` turns.
+    A loop whose length depends on data is taken to make `open_loop_turns` turns. If it has an
+    all-to-all, it sends tokens to their experts, and is taken to make `exchange_rounds`. An empty
+    text stands for a program that the run does not have.
     """
+    if not text:
+        return []
     module = parse_hlo(text)
     # A TPU's asynchronous collective is printed again in each fusion that it overlaps with.
     unique: dict[tuple[str, str], Collective] = {}
@@ -40,7 +44,8 @@ def find_collectives(text: str, open_loop_turns: int) -> list[Collective]:
                 )
             elif instruction.opcode == "while":
                 condition, body = module.callees(instruction)
-                turns = instruction.trip_count or _constant_limit(condition) or open_loop_turns
+                assumed = exchange_rounds if _has_all_to_all(module, body) else open_loop_turns
+                turns = instruction.trip_count or _constant_limit(condition) or assumed
                 for part in (condition, body):
                     visit(part, part.name, times * turns, in_loop=True)
             else:
@@ -61,6 +66,14 @@ def _kind(instruction: Instruction, computation: Computation) -> str | None:
         return None
     # A TPU's reduce-scatter is a fusion of an all-reduce and a slice.
     return "reduce-scatter" if "all-reduce-scatter" in computation.name else kind
+
+
+def _has_all_to_all(module: Module, computation: Computation) -> bool:
+    return any(
+        instruction.opcode.startswith("all-to-all")
+        or any(_has_all_to_all(module, callee) for callee in module.callees(instruction))
+        for instruction in computation.instructions.values()
+    )
 
 
 def _result_bytes(collective: Instruction) -> int:

@@ -8,11 +8,12 @@ from typing import Any
 from jaxrl.distributed.chips import CHIPS
 from jaxrl.distributed.mesh import batch_shards, device_bytes, platform
 from jaxrl.plan.collectives import Collective, find_collectives
-from jaxrl.plan.decoding import expected_step
+from jaxrl.plan.decoding import expected_step, expert_matrices
 from jaxrl.plan.programs import Compiled, plan_phases
 from jaxrl.plan.traffic import open_loops, step_bytes
 from jaxrl.plan.workload import Workload
 from jaxrl.run.describe import describe_layout, describe_micro_batch
+from jaxrl.trainer.experts import USUAL_ROUNDS
 
 _GIB = 2**30
 
@@ -85,9 +86,14 @@ class PodPlan:
         on_gpu = platform(self._model.mesh) == "gpu"
         # The reference kernel is compiled for each length of the list of pages, as it is needed.
         if on_gpu and compiled and compiled.text and sampler.sizes.skips_padding:
-            array = sampler.runner.abstract_state.cache[0]
-            beside_pages = step_bytes(compiled.text, [array.sharding.shard_shape(array.shape)])
-            described["bytes_moved"] = beside_pages + step.page_bytes
+            # The text does not show what the Mosaic kernels read of these arrays.
+            arrays = [sampler.runner.abstract_state.cache[0]]
+            unseen_bytes = step.page_bytes
+            if self._model.kernels.experts_name == "Mosaic GPU":
+                arrays += expert_matrices(self._model, sampler.runner.mesh)
+                unseen_bytes += step.expert_bytes
+            shapes = {array.sharding.shard_shape(array.shape) for array in arrays}
+            described["bytes_moved"] = step_bytes(compiled.text, shapes) + unseen_bytes
             described["host_driven_loops"] = open_loops(compiled.text)
         return described
 
@@ -115,6 +121,8 @@ class PodPlan:
             elif state < hbm:
                 if not config.model.remat:
                     changes["set model.remat"] = None
+                if self._model.spec.expert_layers and self._model.mesh.shape["fsdp"] > 1:
+                    changes["raise mesh.expert, so that a device gathers fewer experts"] = None
                 changes["lower optimizer.micro_batch_tokens_per_shard, or raise mesh.tensor"] = None
         bound = "" if self.compiled["update"] else "at least "
         return (
@@ -142,7 +150,7 @@ class PodPlan:
         per_update = []
         for label, compiled in self.compiled["update"].items():
             calls = 1 if label in ("norm", "optimizer") else micro_batches
-            for found in find_collectives(compiled.text, chunks):
+            for found in find_collectives(compiled.text, chunks, USUAL_ROUNDS):
                 per_update.append(found._replace(times=found.times * calls))
         texts = {label: each.text for label, each in self.compiled.get("sampling", {}).items()}
         steps = self.engine.sampler.sizes.dispatch_steps if self.engine.sampler else 1

@@ -82,6 +82,8 @@ def _sampler_lines(sizes: Mapping[str, Any], decode: Mapping[str, int]) -> Itera
         f"a replica's cache holds {sizes['cache_tokens']:,} tokens in pages of "
         f"{sizes['page_tokens']}, for up to {sizes['slots']:,} sequences"
     )
+    if sizes["states"]:
+        yield f"it also holds {sizes['states']['slots']:,} recurrent states, snapshots included"
     yield (
         f"with responses halfway to their limit, at {decode['context_tokens']:,} tokens, "
         f"all replicas decode {decode['batch']:,} sequences at once"

@@ -56,6 +56,7 @@ def step_bytes(text: str, cache_shapes: Collection[Shape] = (), open_loop_turns:
         cache_shapes: The shapes of the KV cache's arrays on one device. A Mosaic GPU kernel reads
             only the pages listed for it, which HLO does not show. So such an operand counts as
             nothing, and the caller adds the pages. Any other use of the cache counts as usual.
+            The same goes for stacked experts, of which a kernel reads only the chosen ones.
         open_loop_turns: The turns to assume for an inner loop with no known trip count.
     """
     module = parse_hlo(text)

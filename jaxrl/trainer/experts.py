@@ -23,7 +23,9 @@ from jaxrl.kernels.experts import ExpertInputs, ExpertKernel
 from jaxrl.kernels.groups import Groups, collect, sort_routes, take_rows
 
 _ROUND_SHARE = 3 / 8
-"""A round's room, as a share of an even load. Three rounds hold one that is nearly even."""
+"""A round's room, as a share of an even load."""
+USUAL_ROUNDS = math.ceil(1 / _ROUND_SHARE)
+"""The rounds of a load that is nearly even."""
 
 _Matrices = tuple[Array, Array]
 

@@ -67,6 +67,14 @@ def compile_layer(tokens, *, gpus=1, kernel=None, trained=0, **axes):
     return program.lower(*inputs).compile()
 
 
+def skewed_routes(tokens):
+    rng = np.random.default_rng(0)
+    scores = rng.normal(0, 0.8, EXPERTS) + rng.gumbel(size=(tokens, EXPERTS))
+    routes = np.argpartition(-scores, ACTIVE)[:, :ACTIVE]
+    assert np.bincount(routes.ravel()).max() > 3 * routes.size / EXPERTS
+    return routes
+
+
 def kernel_calls(text):
     """The launches of the grouped kernel, in a program that must have no other product."""
     assert not re.search(r" (dot|ragged-dot|convolution)\(|__cublas|__triton_\w*gemm", text)
@@ -85,10 +93,7 @@ def test_the_kernels_multiply_at_most_1_3_times_the_active_flops(monkeypatch, to
         return jnp.zeros(product.result_shape, left.dtype)
 
     monkeypatch.setattr("jaxrl.kernels.gpu.experts._launch", count)
-    rng = np.random.default_rng(0)
-    scores = rng.normal(0, 0.8, EXPERTS) + rng.gumbel(size=(tokens, EXPERTS))
-    routes = np.argsort(-scores)[None, :, :ACTIVE]
-    assert np.bincount(routes.ravel()).max() > 3 * routes.size / EXPERTS
+    routes = skewed_routes(tokens)[None]
 
     @jax.jit
     def run(routes):
@@ -100,6 +105,40 @@ def test_the_kernels_multiply_at_most_1_3_times_the_active_flops(monkeypatch, to
     jax.effects_barrier()
     assert len(flops) == 6
     assert 1 <= sum(flops) / (3 * 2 * routes.size * EXPERT_NUMBERS) <= 1.3
+
+
+@pytest.mark.slow
+def test_over_an_expert_axis_the_flops_are_at_most_1_3_times_the_active_ones(monkeypatch):
+    """These are the rows of the shipped configs. No width of a matrix affects the ratio."""
+    flops = []
+
+    def count(product, left, *_):
+        block = product.multiplied_rows * product.block_columns
+        per_step = 2 * SIZE_MULTIPLE * block * product.blocks_per_unit
+
+        def record(steps):
+            flops.append(per_step * int(steps.sum()))
+            return np.zeros((), left.dtype)
+
+        # Like a kernel, a pure callback is dropped if its result is unused.
+        zero = jax.pure_callback(record, jax.ShapeDtypeStruct((), left.dtype), product.steps)
+        return jnp.full(product.result_shape, zero)
+
+    monkeypatch.setattr("jaxrl.kernels.gpu.experts._launch", count)
+    mesh = training_mesh(MeshConfig(expert=8), jax.devices())
+    routes = skewed_routes(8 * 16896).reshape(8, -1, ACTIVE)
+    width = SIZE_MULTIPLE
+    arrays = (
+        np.zeros((*routes.shape[:2], width), jnp.bfloat16),
+        np.zeros(routes.shape, np.float32),
+        np.zeros((EXPERTS, 2 * width, width), np.float32),
+        np.zeros((EXPERTS, width, width), np.float32),
+    )
+    run = jax.jit(with_gradients(lambda *inputs: layer(mesh, hopper_experts(), *inputs)))
+    jax.block_until_ready(run(*arrays, routes))
+    ratio = sum(flops) / (3 * 2 * routes.size * 3 * width**2)
+    print(f"FLOPs over the active ones: {ratio:.3f}")
+    assert 11 / 9 <= ratio <= 1.3  # The backward pass repeats the first product.
 
 
 @pytest.mark.usefixtures("gpu_compiler")

@@ -99,6 +99,12 @@ def test_the_long_response_configs_are_planned_without_the_hub(plan, name):
     assert planned["max_response_tokens"] == planned["steps"] * 512 * 16 * 16384
 
 
+@pytest.mark.parametrize("name", ["h100_8", "v5p_128"])
+def test_the_configs_with_experts_are_planned_without_the_hub(plan, name):
+    planned = json.loads(plan(f"--config={ROOT}/configs/qwen3_30b_a3b_{name}.py", "--json").out)
+    assert planned["parameters"] == 30_532_122_624
+
+
 def test_h100s_have_no_slices(plan):
     assert "--slices is for TPUs" in plan(*flags(), "--topology=h100-8", "--slices=2", status=2).err
 
@@ -186,3 +192,19 @@ def test_collectives_are_counted_through_loops():
         ("all-reduce", 8, 1, False),
         ("all-reduce", 12, 5, True),
     ]
+
+
+def test_a_loop_that_exchanges_tokens_has_its_own_number_of_turns():
+    def program(x, turns):
+        x = jax.lax.fori_loop(0, turns, lambda _, x: jax.lax.all_to_all(x * x, "d", 0, 0), x)
+        return jax.lax.fori_loop(0, turns, lambda _, x: jax.lax.psum(x * x, "d"), x)
+
+    whole, mesh = jax.P(), jax.sharding.Mesh(jax.devices()[:4], ("d",))
+    mapped = jax.shard_map(program, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    text = jax.jit(mapped).lower(np.ones(4, np.float32), 1).compile().as_text()
+    found = find_collectives(text, open_loop_turns=7, exchange_rounds=3)
+    assert {x.kind: x.times for x in found} == {"all-to-all": 3, "all-reduce": 7}
+
+
+def test_a_program_that_the_run_lacks_has_no_collectives():
+    assert find_collectives("", open_loop_turns=1) == []

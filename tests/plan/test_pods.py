@@ -95,6 +95,16 @@ def test_a_shipped_config_compiles_with_its_kernels_and_fits(name):
     )
 
 
+@pytest.mark.slow
+def test_the_config_with_experts_fits():
+    workload = Workload(jaxrl.load_config(f"{ROOT}/configs/qwen3_30b_a3b_v5p_128.py"))
+    pod = PodPlan(workload, pod_devices("v5p-128", 1))
+    pod.compile(print)
+    plan = pod.describe()
+    assert plan["fits"]
+    assert "experts by Megablox" in plan["layout"]
+
+
 def test_the_8b_config_is_refused_on_four_chips():
     process = start("plan", f"--config={config_file('8b_v5e_64')}", "--topology=v5e-4", "--json")
     out, error = finish(process, 2)

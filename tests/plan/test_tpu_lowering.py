@@ -1,6 +1,5 @@
 """A run's programs become TPU programs. Unlike compiling them, that needs no libtpu."""
 
-import dataclasses
 import re
 from types import SimpleNamespace
 
@@ -12,17 +11,32 @@ from jaxrl.kernels.backends import choose_kernels
 from jaxrl.plan.programs import plan_phases
 from jaxrl.plan.workload import Workload
 from tests.helpers import ROOT
+from tests.plan.shortened import first_layers
+
+SPLASH = {"splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"}
+GEMMA4 = {"model.path": "example:shapes/google/gemma-4-26B-A4B-it"}
 
 
-@pytest.mark.parametrize("config", ["llama3_1b_v5e_8", "qwen3_8b_v6e_64"])
-def test_a_shipped_config_lowers_with_its_kernels(monkeypatch, config):
+@pytest.mark.parametrize(
+    ("config", "changes", "layers"),
+    [
+        ("llama3_1b_v5e_8", {}, 2),
+        ("qwen3_8b_v6e_64", {}, 2),
+        ("qwen3_30b_a3b_v5p_128", {}, 2),
+        pytest.param("qwen3_30b_a3b_h100_8", {}, 48, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_4b_lora_h100_1", {}, 8, marks=pytest.mark.slow),
+        pytest.param("qwen3_30b_a3b_v5p_128", GEMMA4, 6, marks=pytest.mark.slow),
+    ],
+)
+def test_a_shipped_config_lowers_with_its_kernels(monkeypatch, config, changes, layers):
     tpu = SimpleNamespace(platform="tpu")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("jaxrl.models.model.choose_kernels", lambda _, *a: choose_kernels(tpu, *a))
-    for module in ("distributed.mesh", "trainer.sizes", "sampler.sizes", "sampler.runner"):
+    modules = "distributed.mesh", "trainer.sizes", "trainer.operations", "sampler.sizes"
+    for module in (*modules, "sampler.runner"):
         monkeypatch.setattr(f"jaxrl.{module}.platform", lambda _: "tpu")
-    workload = Workload(jaxrl.load_config(f"{ROOT}/configs/{config}.py"))
-    workload.spec = dataclasses.replace(workload.spec, num_hidden_layers=2)
+    workload = Workload(jaxrl.load_config(f"{ROOT}/configs/{config}.py", changes))
+    workload.spec = first_layers(workload.spec, layers)
     engine = workload.engine(jax.devices())
 
     kernels = {}
@@ -30,8 +44,11 @@ def test_a_shipped_config_lowers_with_its_kernels(monkeypatch, config):
         for name, planned in phase.programs.items():
             program = planned.program
             lowered = program.function.trace(*program.arguments).lower(lowering_platforms=("tpu",))
-            pattern = r'kernel_name = "(splash_mha_[a-z]+|paged_attention)'
-            kernels[name] = set(re.findall(pattern, lowered.as_text()))
-    assert kernels["extend"] == {"paged_attention"}
-    assert kernels["decode"] == {"paged_attention"}
-    assert kernels["gradient"] == {"splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"}
+            text = lowered.as_text()
+            kernels[name] = set(re.findall(r'kernel_name = "(splash_mha_[a-z]+|paged_\w+)', text))
+            kernels[name] |= set(re.findall(r"call @(t?gmm)", text))
+    forward = {"gmm"} if workload.spec.experts else set()
+    backward = {"gmm", "tgmm"} if workload.spec.experts else set()
+    assert kernels["extend"] == {"paged_attention"} | forward
+    assert kernels["decode"] == {"paged_attention"} | forward
+    assert kernels["gradient"] == SPLASH | backward

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxrl.kernels.grouped import GroupedExperts, Matrices, Rows, power_of_two
@@ -60,6 +61,11 @@ def _fold_pieces(groups: Groups, matrix_size: int, step: _Step, carry: Array) ->
     return carry
 
 
+def _zeros_after(x: Rows, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Zeros that wait for `x`. XLA would make plain ones for all layers at once, at the start."""
+    return jnp.full(shape, x[0, 0] > jnp.inf, dtype)
+
+
 def _multiply(x: Rows, matrices: Matrices, groups: Groups, transposed: bool) -> Rows:
     def step(result: Array, expert: Array, first_row: Array, is_own: Array) -> Array:
         rows = jax.lax.dynamic_slice_in_dim(x, first_row, len(is_own))
@@ -70,7 +76,7 @@ def _multiply(x: Rows, matrices: Matrices, groups: Groups, transposed: bool) -> 
         return jax.lax.dynamic_update_slice_in_dim(result, merged, first_row, axis=0)
 
     _, height, width = matrices.shape
-    zeros = jnp.zeros((len(x), height if transposed else width), x.dtype)
+    zeros = _zeros_after(x, (len(x), height if transposed else width), x.dtype)
     return _fold_pieces(groups, height * width, step, zeros)
 
 
@@ -84,7 +90,7 @@ def _outer(left: Rows, right: Rows, groups: Groups) -> Matrices:
 
     height = left.shape[1]
     width = right.shape[1]
-    zeros = jnp.zeros((len(groups.tile_counts), height, width), jnp.float32)
+    zeros = _zeros_after(left, (len(groups.tile_counts), height, width), jnp.float32)
     return _fold_pieces(groups, height * width, step, zeros).astype(left.dtype)
 
 

@@ -24,6 +24,8 @@ from jaxrl.kernels.gpu.by_sequence import attention_by_sequence
 _INDEX_BITS = 16
 _MAX_TOKENS = 1 << _INDEX_BITS
 _BLOCK_TOKENS = 512
+_WIDE_HEAD = 256
+"""Wider heads take blocks of half the tokens, so that their buffers are no larger than its."""
 
 
 def splash_attention(
@@ -36,6 +38,8 @@ def splash_attention(
     block: int = _BLOCK_TOKENS,
 ) -> Float[Array, "rows tokens heads dim"]:
     """The packed kernel for TPUs. `block` is the most tokens in a block of queries or keys."""
+    if q.shape[-1] > _WIDE_HEAD:
+        block = min(block, _BLOCK_TOKENS // 2)
     if options.window:  # The mask function's integer has no room for a third index.
         return attention_by_sequence(functools.partial(_windowed, options, block), q, k, v, mask)
     tokens = q.shape[1]
