@@ -15,6 +15,7 @@ from typing import Any
 import jaxrl
 from benchmarks.compare import find_model
 from benchmarks.workloads import MODEL
+from jaxrl.models.model import Model
 
 _COMMON = {
     "vocab_size": 49_152,
@@ -54,7 +55,7 @@ HYBRID: dict[str, Any] = _COMMON | {
 }
 
 
-def random_model(config: dict[str, Any], folder: Path) -> jaxrl.Model:
+def random_model(config: dict[str, Any], folder: Path) -> Model:
     """A float32 model of this `config.json`, whose files are put into `folder`."""
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(find_model(MODEL) / name, folder)
