@@ -44,13 +44,3 @@ def test_routers_disagree_without_replay_and_the_samplers_experts_are_used_with_
     assert result["moe/load_max"] == pytest.approx(loads.max() / loads.mean())
     assert gaps.mean() < own_gaps.mean()
     assert gaps.max() < own_gaps.max() / 2
-
-
-def test_with_replay_off_the_sampler_gives_no_routes(tmp_path):
-    tiny.save_config("qwen3_moe", tmp_path, num_hidden_layers=2)
-    with helpers.only_devices(1):
-        model = jaxrl.load_model(tmp_path, random_weights=True, replay_routing=False)
-    sampler = jaxrl.Sampler(model, max_context_tokens=16)
-    sampler.set_params(model.starting_params())
-    ((sample,),) = sampler.sample([[3, 4]], max_new_tokens=2)
-    assert sample.routes is None

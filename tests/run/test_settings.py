@@ -305,7 +305,7 @@ CASES = {
 }
 # These take processes, a server, a profiler or a wait, which a test of their own has set up.
 TESTED_ELSEWHERE = {
-    "model.replay_routing": "run/test_routing_replay.py",
+    "model.replay_routing": "sampler/test_routes.py",
     "rollout.endpoint": "run/test_episodes.py",
     "rollout.agent_timeout_seconds": "run/test_episodes.py",
     "reward.timeout_seconds": "rewards/test_pool.py",
