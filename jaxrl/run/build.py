@@ -312,6 +312,7 @@ def sampler_demand(
         longest_tokens=longest_tokens,
         longest_name=longest_name,
         held_bytes=bytes_per_device(model.abstract_params),
+        has_turns=longest_prompt is None,
         truncation=Truncation().covering([rollout_params(config)]),
     )
 

@@ -109,6 +109,20 @@ class DecodingLayer:
         return DeltaState(recent=recent, matrix=matrices)
 
 
+def finish_in_turn(layers: list[DecodingLayer]) -> list[DeltaState]:
+    """Each layer's pool after the steps.
+
+    A layer's new matrices are a copy of the batch's states until they are written. Without the
+    barriers, a GPU's compiler would make those of all layers in one kernel, and so at once.
+    """
+    pools: list[DeltaState] = []
+    for layer in layers:
+        if pools:
+            pools[-1], layer = jax.lax.optimization_barrier((pools[-1], layer))
+        pools.append(layer.finish())
+    return pools
+
+
 def _read_at_once(
     matrices: Array, slots: Int[Array, " batch"], q: Float[Array, "batch heads dim"], k: Array
 ) -> tuple[Array, Array]:

@@ -30,7 +30,7 @@ from jaxrl.sampler.batches import CopyBatch, DecodeBatch, Dispatch, ExtendBatch
 from jaxrl.sampler.kv_cache import CacheSpec, KVCache
 from jaxrl.sampler.operations import SamplerCaches, SamplerOperations
 from jaxrl.sampler.params import Abstract, copied_params, sampler_params
-from jaxrl.sampler.recurrence import DecodingLayer, ExtendingLayer
+from jaxrl.sampler.recurrence import DecodingLayer, ExtendingLayer, finish_in_turn
 from jaxrl.sampler.sampling import RowParams, Truncation, choose_tokens
 from jaxrl.sampler.sizes import SamplerSizes
 
@@ -331,7 +331,7 @@ class ModelRunner:
         _, (cache, linear), tokens, sampled = end
         state = DeviceState(
             cache=cache,
-            states=[layer.finish() for layer in linear],
+            states=finish_in_turn(linear),
             last_tokens=state.last_tokens.at[:width].set(tokens),
         )
         return state, sampled

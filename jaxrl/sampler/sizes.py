@@ -38,8 +38,8 @@ _LONG_RUN = 1024
 _POOL_OVER_WEIGHTS = 4
 """With a pool this many times the weights, a decode step spends little on reading the weights."""
 _EXTEND_WIDTHS = (256, 2048)
-_STATES_PER_SEQUENCE = 2
-"""Its own, and a snapshot from which its next turn can start if it rewrites this one."""
+_SEQUENCES_PER_SNAPSHOT = 15
+"""Even if states are scarce, so many running sequences leave one for a snapshot."""
 _MEAN_CONTEXT_SHARE = 1 / 4
 """Of the longest sequence. The memory is split between states and pages for that length."""
 _MOST_STATE_SHARE = 2 / 3
@@ -59,6 +59,8 @@ class Demand:
     """What that is, for messages."""
     held_bytes: int
     """What stays on a device during sampling, such as the trained parameters and Adam's moments."""
+    has_turns: bool = False
+    """Whether the requests are turns, whose histories later ones continue or rewrite."""
     truncation: Truncation = field(default_factory=Truncation)
     must_fit: bool = True
     """Whether to refuse devices that are too small. A plan shows the memory instead."""
@@ -215,7 +217,8 @@ class Sizer:
         slots = min(slots, math.ceil(cache_tokens / page_tokens))
         states = self._state_sizes(mesh)
         if states:  # A few are left for the snapshots from which groups fork.
-            slots = min(slots, max(1, states.slots - math.ceil(states.slots / 16)))
+            snapshots = math.ceil(states.slots / (_SEQUENCES_PER_SNAPSHOT + 1))
+            slots = min(slots, max(1, states.slots - snapshots))
         seats = kernel.max_rows // max(spec.query_groups)
         # For a small model, more buckets take longer to compile than they save.
         is_small = not self.model.is_large
@@ -315,12 +318,19 @@ class Sizer:
         # At the end of a dispatch, the new matrices of a layer or two wait to be written.
         return stored + len(layers) * pending + 2 * stored / len(layers)
 
+    @property
+    def _states_per_sequence(self) -> int:
+        """Its own, and for a turn a snapshot from which the next can start if it rewrites it."""
+        return 2 if self.demand.has_turns else 1
+
     def _wanted_states(self, mesh: Mesh) -> int:
         """Enough for every sequence in flight, every group's prompt and a system prompt."""
         if not self.model.spec.linear_layers:
             return 0
         sequences = self._sequences(mesh)
-        return _STATES_PER_SEQUENCE * sequences + sequences // self.demand.group_size + 1
+        groups = sequences // self.demand.group_size
+        snapshots = max(groups + 1, math.ceil(sequences / _SEQUENCES_PER_SNAPSHOT))
+        return self._states_per_sequence * sequences + snapshots
 
     def _state_slots(self, mesh: Mesh) -> int:
         """The states that get room: their share of the memory, or all that the pages leave."""
@@ -329,7 +339,7 @@ class Sizer:
         free = self._free_bytes(mesh)
         token_bytes = self._token_bytes(mesh)
         longest = self.demand.longest_tokens
-        states = _STATES_PER_SEQUENCE * self._state_bytes(mesh)
+        states = self._states_per_sequence * self._state_bytes(mesh)
         pages = _MEAN_CONTEXT_SHARE * longest * token_bytes
         budget = max(
             free * min(_MOST_STATE_SHARE, states / (states + pages)),
