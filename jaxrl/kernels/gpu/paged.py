@@ -40,7 +40,9 @@ def hopper_attention(
     value_columns = min(dim, _BLOCK_COLUMNS)
     blocks_per_head = dim // value_columns
     tile_tokens = 64 // blocks_per_head
-    copies_per_page = 1 if blocks_per_head == 1 else 2
+    # A copy must fill whole rows of its buffer, so half of the values need one of their own.
+    buffer_columns = [2 * dim] if blocks_per_head == 1 else [dim, value_columns]
+    first_value = buffer_columns[-1] - value_columns
     tile_pages = tile_tokens // page_tokens
     copied_rows = pl.cdiv(rows, _ROW_MULTIPLE) * _ROW_MULTIPLE
     part_columns = min(dim, _OUTPUT_COLUMNS)
@@ -62,16 +64,15 @@ def hopper_attention(
 
     def attend_run(run: Array, page_count: Array, inputs: Any, outputs: Any, scratch: Any) -> None:
         q_ref, cache_ref, pages_ref, offset_ref, _, end_ref, *first_refs = inputs
-        q_smem, weights_smem, tiles_smem, logsumexp_smem, q_barrier, tile_barriers = scratch
+        q_smem, weights_smem, *tiles_smem, logsumexp_smem, q_barrier, tile_barriers = scratch
         head = jax.lax.div(jax.lax.axis_index("block"), blocks_per_head)
         first_column = jax.lax.rem(jax.lax.axis_index("block"), blocks_per_head) * value_columns
         offset = offset_ref[run]
         tile_count = jax.lax.div(page_count + tile_pages - 1, tile_pages)
         used_rows = pl.ds(0, copied_rows)
-        copied_columns = [(pl.ds(0, 2 * dim), pl.ds(0, 2 * dim))]
+        copied_columns = [pl.ds(0, buffer_columns[0])]
         if blocks_per_head > 1:
-            own_values = (pl.ds(dim + first_column, value_columns), pl.ds(dim, value_columns))
-            copied_columns = [(pl.ds(0, dim), pl.ds(0, dim)), own_values]
+            copied_columns.append(pl.ds(dim + first_column, value_columns))
 
         def fetch(tile: Any, stage: Any) -> None:
             """Start to copy a tile's pages into the buffer `stage`, if the run has that tile."""
@@ -85,10 +86,10 @@ def hopper_attention(
                 ]
                 for index, page in enumerate(pages):
                     tokens = pl.ds(index * page_tokens, page_tokens)
-                    for source, target in copied_columns:
+                    for columns, buffer in zip(copied_columns, tiles_smem, strict=True):
                         plgpu.copy_gmem_to_smem(
-                            cache_ref.at[page, head, :, source],
-                            tiles_smem.at[stage, tokens, target],
+                            cache_ref.at[page, head, :, columns],
+                            buffer.at[stage, tokens],
                             tile_barriers.at[stage],
                         )
 
@@ -103,7 +104,7 @@ def hopper_attention(
             parts, old_peak, total = state
             stage = jax.lax.rem(tile, _STAGES)
             plgpu.barrier_wait(tile_barriers.at[stage])
-            keys = tiles_smem.at[stage, :, pl.ds(0, dim)]
+            keys = tiles_smem[0].at[stage, :, pl.ds(0, dim)]
             scores = product(q_smem, keys.transpose((1, 0)), tile_tokens)
             scores = soft_cap(scores * dim**-0.5, cap) * math.log2(math.e)
             column = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1)
@@ -118,7 +119,8 @@ def hopper_attention(
             plgpu.commit_smem()
             new_parts = []
             for index, part in enumerate(parts):
-                values = tiles_smem.at[stage, :, pl.ds(dim + index * part_columns, part_columns)]
+                columns = pl.ds(first_value + index * part_columns, part_columns)
+                values = tiles_smem[-1].at[stage, :, columns]
                 added = product(weights_smem, values, part_columns)
                 new_parts.append(part * across(decay, part_columns) + added)
             plgpu.commit_smem()  # Every warp has now read the tile, so it may be replaced.
@@ -180,10 +182,13 @@ def hopper_attention(
         scratch_types=[
             plgpu.SMEM((MAX_ROWS, dim), q.dtype, transforms=swizzled),
             plgpu.SMEM((MAX_ROWS, tile_tokens), q.dtype, transforms=swizzled),
-            plgpu.SMEM((_STAGES, tile_tokens, dim + value_columns), q.dtype, transforms=swizzled),
+            *(
+                plgpu.SMEM((_STAGES, tile_tokens, columns), q.dtype, transforms=swizzled)
+                for columns in buffer_columns
+            ),
             plgpu.SMEM((MAX_ROWS,), jnp.float32),
             plgpu.Barrier(),
-            plgpu.Barrier(num_arrivals=tile_pages * copies_per_page, num_barriers=_STAGES),
+            plgpu.Barrier(num_arrivals=tile_pages * len(buffer_columns), num_barriers=_STAGES),
         ],
         grid=(run_count, heads * blocks_per_head),
         grid_names=("run", "block"),
