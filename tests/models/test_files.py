@@ -8,6 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from jaxrl.checkpoint.state import model_differences
 from jaxrl.cli import main
 from jaxrl.errors import InputError
 from jaxrl.models.hf.hub import find_folder
@@ -298,8 +299,8 @@ def test_long_rope_is_transformers_past_the_original_context_and_stays_in_an_exp
     model.export(model.starting_params(), tmp_path / "out")
     short = saved.their_logprobs(saved.load(tmp_path / "out"), saved.TOKENS[:6])
     assert (short - saved.their_logprobs(theirs)[:6]).abs().max() < 1e-4
-    assert model.fingerprint["model.long_rope"]
-    assert not open_model(tmp_path / "start").fingerprint["model.long_rope"]
+    differences = model_differences(model.fingerprint, open_model(tmp_path / "start").fingerprint)
+    assert any("model.long_rope" in line for line in differences)
 
 
 @pytest.mark.usefixtures("inline_rewards")

@@ -136,6 +136,10 @@ def test_a_checkpoint_without_a_commit_resumes_with_the_revision_given(first, mo
     state = json.loads(file.read_text())
     del state["origin"]["hub"], state["config"]["model"]["revision"]
     file.write_text(json.dumps(state))
+    notes_file = run.path / "checkpoints/2/_CHECKPOINT_METADATA"
+    notes = json.loads(notes_file.read_text())
+    del notes["custom_metadata"]["state_digest"]  # A checkpoint of that age has none either.
+    notes_file.write_text(json.dumps(notes))
     move_on()
     with pytest.raises(InputError, match="set it to the commit that the run began with"):
         fake_train(**ON_HUB, run__max_steps=3)
