@@ -62,7 +62,7 @@ def split_convolved(
     convolved: Float[Array, "*batch key_heads channels"], key_dim: int, group: int
 ) -> tuple[Array, Array, Array]:
     """The queries and keys [..., key_dim] and the values [..., group, value_dim], in float32."""
-    activated = jax.nn.silu(convolved.astype(jnp.float32))
+    activated = _silu(convolved.astype(jnp.float32))
     q, k, v = jnp.split(activated, [key_dim, 2 * key_dim], axis=-1)
     return _unit(q) * key_dim**-0.5, _unit(k), v.reshape(*v.shape[:-1], group, -1)
 
@@ -136,6 +136,15 @@ def apply_changes(
     for key, value in zip(keys, values, strict=True):
         matrix += key[..., None, :, None] * value[..., None, :]
     return matrix
+
+
+@jax.custom_jvp
+def _silu(x: Array) -> Array:
+    """As a quotient, which XLA:CPU keeps. It would repeat a product, and the convolution with it."""
+    return x / (1 + jnp.exp(-x))
+
+
+_silu.defjvp(lambda primals, tangents: (_silu(*primals), jax.jvp(jax.nn.silu, primals, tangents)[1]))
 
 
 def _unit(x: Array) -> Array:

@@ -168,8 +168,8 @@ def _find_taps(
 
 def _convolve(conv: Array, block: _Block) -> Float[Array, "tokens key_heads channels"]:
     mixed = block.mixed.astype(jnp.float32)
-    reachable = jnp.concatenate([mixed, block.recent], dtype=jnp.float32)
-    earlier = [reachable.at[tap].get(mode="fill", fill_value=0) for tap in block.taps.T]
+    reachable = jnp.concatenate([mixed, block.recent, jnp.zeros_like(mixed[:1])], dtype=jnp.float32)
+    earlier = [reachable.at[tap].get(mode="promise_in_bounds") for tap in block.taps.T]
     weights = [_for_each_token(weight, len(mixed)) for weight in conv[::-1]]
     return functools.reduce(jnp.add, map(jnp.multiply, weights, [mixed, *earlier]))
 
