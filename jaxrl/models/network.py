@@ -153,11 +153,24 @@ class Network:
     def forward_flops(self, tokens: int, targets: int) -> float:
         """The FLOPs of a forward pass over `tokens`, of which `targets` reach the output head.
 
-        Only products with parameters count, so attention's scores do not, and of the experts only
-        those that a token takes.
+        Products with parameters count, and of the experts only those that a token takes. So does a
+        delta net's recurrence. Attention's scores do not.
         """
-        table_size = self.spec.vocab_size * self.spec.hidden_size
-        return 2.0 * (self._active_size * tokens + table_size * targets)
+        per_token = self._active_size
+        if delta_net := self.spec.delta_net:
+            # A token reads the state with its key, adds to it, and reads it with its query.
+            state_size = delta_net.value_heads * delta_net.key_dim * delta_net.value_dim
+            per_token += 3 * state_size * len(self.spec.linear_layers)
+        return 2.0 * (per_token * tokens + self._head_size * targets)
+
+    @property
+    def weights_per_token(self) -> float:
+        """The number of parameters that a token is multiplied by, with the output head."""
+        return self._active_size + self._head_size
+
+    @property
+    def _head_size(self) -> int:
+        return self.spec.vocab_size * self.spec.hidden_size
 
     @functools.cached_property
     def _active_size(self) -> float:

@@ -82,7 +82,7 @@ def _weights_read(model: Model, mesh: Mesh, batch: int) -> tuple[int, int]:
     matrices = expert_matrices(model, mesh)
     active_share = experts.active / experts.count if experts else 0
     chosen_share = 1 - (1 - active_share) ** batch
-    numbers = model.network.forward_flops(1, 1) / 2
+    numbers = model.network.weights_per_token
     numbers -= active_share * sum(matrix.size for matrix in matrices)
     other_bytes = numbers * jnp.dtype(model.dtype).itemsize / mesh.shape["tensor"]
     return round(other_bytes), round(chosen_share * bytes_per_device(matrices))
