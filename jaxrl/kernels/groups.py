@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxrl.kernels.ranking import place_by_key
+
 
 class Groups(NamedTuple):
     """Routes as rows, sorted by group. Each group is padded to whole tiles of rows.
@@ -48,20 +50,16 @@ def sort_routes(routes: Int[Array, "tokens active"], count: int, tile_rows: int)
     """Group the routes by their numbers. A number outside `range(count)` gets no row."""
     is_routed = (routes >= 0) & (routes < count)
     keys = jnp.where(is_routed, routes.astype(jnp.int32), count).ravel()
-    numbers = jnp.arange(count)[:, None]
-    sizes = (keys == numbers).sum(axis=1)
+    sizes = (keys == jnp.arange(count)[:, None]).sum(axis=1)
     tile_counts = (sizes + tile_rows - 1) // tile_rows
-    # The padding is sorted along with the routes. What no group needs of it goes to the end.
-    missing = tile_counts * tile_rows - sizes
-    padding = jnp.where(jnp.arange(tile_rows - 1) < missing[:, None], numbers, count)
-    order = jnp.argsort(jnp.concatenate([keys, padding.ravel()]))
-    row_of_route = jnp.argsort(order)[: keys.size].reshape(routes.shape)
+    most_padding = count * (tile_rows - 1)
+    rows = min(keys.size, (keys.size + most_padding) // tile_rows) * tile_rows
 
-    rows = min(keys.size, order.size // tile_rows) * tile_rows
+    route_of_row, row_of_route = place_by_key(keys, sizes, tile_rows, rows)
     is_used = jnp.arange(rows) < tile_counts.sum() * tile_rows
     return Groups(
-        route_of_row=jnp.where(is_used, order[:rows], keys.size).reshape(-1, tile_rows),
-        row_of_route=jnp.where(is_routed, row_of_route, rows),
+        route_of_row=jnp.where(is_used, route_of_row, keys.size).reshape(-1, tile_rows),
+        row_of_route=jnp.where(is_routed, row_of_route.reshape(routes.shape), rows),
         tile_counts=tile_counts,
     )
 

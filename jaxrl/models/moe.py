@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.experts import ExpertInputs
 from jaxrl.kernels.matmul import project
+from jaxrl.kernels.ranking import largest
 from jaxrl.models.layers import Dimension, Hidden, Lora, Matrix, new_param, rms_normed
 from jaxrl.models.mlp import ACTIVATIONS, MLP
 from jaxrl.models.operations import Operations
@@ -36,7 +37,7 @@ def _route(
     spec: ExpertsSpec, scores: Scores, ranked_by: Scores, replayed: Routes | None
 ) -> Routing:
     """A negative number in `replayed` leaves the choice to the router."""
-    _, own_routes = jax.lax.top_k(jax.lax.stop_gradient(ranked_by), spec.active)
+    own_routes = largest(jax.lax.stop_gradient(ranked_by), spec.active)
     routes = own_routes if replayed is None else jnp.where(replayed < 0, own_routes, replayed)
     weights = _of_routes(scores, routes)
     if spec.renormalizes:
@@ -83,8 +84,8 @@ class SigmoidRouter(nnx.Module):
         biased = jax.lax.stop_gradient(scores + self.e_score_correction_bias[...])
         if spec.groups > 1:  # A group ranks by its two best experts.
             by_group = biased.reshape(*biased.shape[:-1], spec.groups, -1)
-            best_two, _ = jax.lax.top_k(by_group, 2)
-            _, chosen = jax.lax.top_k(best_two.sum(axis=-1), spec.active_groups)
+            best_two = _of_routes(by_group, largest(by_group, 2))
+            chosen = largest(best_two.sum(axis=-1), spec.active_groups)
             is_chosen = jax.nn.one_hot(chosen, spec.groups, dtype=bool).any(axis=-2)
             biased = jnp.where(is_chosen[..., None], by_group, -jnp.inf).reshape(biased.shape)
         return _route(spec, scores, biased, replayed)

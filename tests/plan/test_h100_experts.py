@@ -150,7 +150,8 @@ def test_over_an_expert_axis_the_flops_are_at_most_1_3_times_the_active_ones(mon
 def test_those_kernels_are_all_the_products_of_a_compiled_layer(trained, calls):
     text = compile_layer(16384, trained=trained).as_text()
     assert kernel_calls(text) == calls
-    # XLA inverts a permutation by a scatter. No other may occur, as it would add in no fixed order.
+    assert " sort(" not in text
+    # A scatter that wrote to one place twice would do so in no fixed order.
     assert all("unique_indices=true" in line for line in re.findall(r" scatter\(.*", text))
 
 
