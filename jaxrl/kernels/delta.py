@@ -140,11 +140,15 @@ def apply_changes(
 
 @jax.custom_jvp
 def _silu(x: Array) -> Array:
-    """As a quotient, which XLA:CPU keeps. It would repeat a product, and the convolution with it."""
+    """As a quotient, which XLA:CPU keeps. A product it would repeat, convolution and all."""
     return x / (1 + jnp.exp(-x))
 
 
-_silu.defjvp(lambda primals, tangents: (_silu(*primals), jax.jvp(jax.nn.silu, primals, tangents)[1]))
+@_silu.defjvp
+def _silu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The quotient's own derivative would be NaN where the exponential overflows."""
+    _, tangent = jax.jvp(jax.nn.silu, primals, tangents)
+    return _silu(*primals), tangent
 
 
 def _unit(x: Array) -> Array:

@@ -34,7 +34,7 @@ _MOST_BRANCHES = 8
 class LayerScan:
     """The `Scan` of one pass through the transformer.
 
-    Here a layer's parameters go by the names of the layer at its place in the stretch's first block.
+    A layer's parameters go by the names of the layer at its place in the stretch's first block.
     """
 
     network: Network
@@ -61,10 +61,14 @@ class LayerScan:
                 constants = jax.lax.stop_gradient(self._values(names[place]))
                 params = self._pick(turn, constants)
                 tapped, handed = _tap(turn, {name: params[name] for name in handed[0]}, handed)
-                params = {name: self._shard(name, value) for name, value in (params | tapped).items()}
+                params = {
+                    name: self._shard(name, value) for name, value in (params | tapped).items()
+                }
             layer = self.network.bind(self.params | params).layers[stretch.start + place]
             # Layers that are alike have the same rotation, and borrow from the same layer.
-            x, output = run_layer(layer, x, inputs[place]._replace(routes=routes, embedding=embedding))
+            x, output = run_layer(
+                layer, x, inputs[place]._replace(routes=routes, embedding=embedding)
+            )
             return x, handed, output
 
         def step(carry: Any, sliced: Any) -> Any:

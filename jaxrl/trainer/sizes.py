@@ -10,17 +10,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
-
-from jaxrl.distributed.mesh import batch_shards, device_bytes, platform, round_up
+from jaxrl.distributed.mesh import batch_shards, platform, round_up
 from jaxrl.errors import InputError
-from jaxrl.kernels.xla.attention import DENSE_TOKENS, packed_attention
+from jaxrl.kernels.xla.attention import DENSE_TOKENS
 from jaxrl.models.model import Model
 from jaxrl.models.spec import ModelSpec
+from jaxrl.trainer.memory import can_stack_layers, fitting_tokens
 from jaxrl.trainer.sequence import CheckedSequence
 
-_ACTIVATIONS_SHARE = 0.25
-"""Of a device's memory, for what a micro-batch keeps for its backward pass."""
 _SHORTEST_LIMIT = 256
 _LIMIT_GROWTH = 4
 _ROWS_PER_EXPERT = 128
@@ -53,6 +50,7 @@ class BatchShape:
     head_chunk_tokens: int
     """The positions whose logits exist at the same time."""
     scan_layers: bool
+    """Whether a repeating block of layers is compiled once. A CPU runs faster without that."""
     stack_layers: bool = False
     """Whether a scan has room for a stacked copy of the layers. Otherwise it picks each in turn."""
 
@@ -102,7 +100,7 @@ class BatchSizer:
 
         if budget is None:
             efficient = max(row, 512 if on_cpu else 8192, _tokens_for_experts(self._model.spec))
-            budget = max(round_up(longest, 128), min(self._fitting_tokens(row), efficient))
+            budget = max(round_up(longest, 128), min(fitting_tokens(self._model, row), efficient))
         budget = min(budget, most_tokens or budget)
         if budget < row:
             aligned = budget // 128 * 128
@@ -121,29 +119,8 @@ class BatchSizer:
             longest_sample=longest,
             head_chunk_tokens=min(round_up(rows * targets, 128), 512 if on_cpu else 1024),
             scan_layers=not on_cpu,
-            stack_layers=not on_cpu and self._stacked_bytes() <= device_bytes(mesh) / 8,
+            stack_layers=not on_cpu and can_stack_layers(self._model),
         )
-
-    def _fitting_tokens(self, row_tokens: int) -> int:
-        """An estimate of the tokens whose activations fit into their share of a shard's memory."""
-        model = self._model
-        spec = model.spec
-        width = jnp.dtype(model.dtype).itemsize
-        layer_bytes = width * (10 * spec.hidden_size + 4 * spec.intermediate_size)
-        if model.kernels.packed_attention is packed_attention and row_tokens <= DENSE_TOKENS:
-            layer_bytes += (4 + width) * spec.num_attention_heads * row_tokens  # dense scores
-        token_bytes = layer_bytes * spec.num_hidden_layers
-        if model.settings.remat:
-            token_bytes = layer_bytes + spec.num_hidden_layers * width * spec.hidden_size
-        shard_bytes = device_bytes(model.mesh) * model.mesh.shape["tensor"]
-        return int(_ACTIVATIONS_SHARE * shard_bytes / token_bytes)
-
-    def _stacked_bytes(self) -> float:
-        """A device's part of a stacked copy of the layers and of their gradient."""
-        model = self._model
-        numbers = model.network.size + model.network.count(model.network.trained)
-        copies = model.mesh.shape["data"]
-        return numbers * jnp.dtype(model.dtype).itemsize * copies / model.mesh.size
 
 
 def _tokens_for_experts(spec: ModelSpec) -> int:

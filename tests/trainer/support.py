@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
@@ -12,6 +12,7 @@ import jaxrl
 from jaxrl.run import build
 from jaxrl.storage.paths import locate
 from jaxrl.trainer import passes
+from jaxrl.trainer.sizes import BatchSizer
 from tests import helpers
 
 
@@ -29,6 +30,13 @@ def engine(longest_prompt=8, devices=1, **settings):
     with mock.patch.object(build, "training_sampler"):
         built = build.build_engine(config, model, teacher, np.array([longest_prompt]), [])
     return built.trainer, built.algorithm
+
+
+def scan_layers(monkeypatch, stacked):
+    """As on an accelerator, which stacks the layers if it has room."""
+    shape = BatchSizer._shape
+    changes = {"scan_layers": True, "stack_layers": stacked}
+    monkeypatch.setattr(BatchSizer, "_shape", lambda *a: replace(shape(*a), **changes))
 
 
 def random_params(model, seed):

@@ -1,20 +1,18 @@
 """Every family's log-probabilities and gradients are those of transformers, with shared prompts."""
 
-import dataclasses
 import functools
 
 import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.trainer.sizes import BatchSizer
 from tests.models import saved, tiny
 from tests.trainer import support
 
 torch = pytest.importorskip("torch")
 
 ROW_TOKENS = 128
-"""Two of a delta net's chunks. The first prompt is repeated in a second row."""
+"""Several of a delta net's chunks. The first prompt is repeated in a second row."""
 SLIDING = "sliding_attention"
 FULL = "full_attention"
 LINEAR = "linear_attention"
@@ -35,7 +33,15 @@ DEEP = {
 def make_sequences():
     random = np.random.default_rng(0)
     shared = random.integers(3, 14, size=40).tolist()
-    layouts = [(shared, 50), (shared, 45), (shared, 30), (shared, 1), ([1], 5), ([1], 2), ([1, 7], 9)]
+    layouts = [
+        (shared, 50),
+        (shared, 45),
+        (shared, 30),
+        (shared, 1),
+        ([1], 5),
+        ([1], 2),
+        ([1, 7], 9),
+    ]
     return [
         jaxrl.TrainSequence(
             prompt_tokens=prompt,
@@ -107,13 +113,6 @@ def test_a_family_matches_pytorch(by_pytorch, name, devices):
     assert_matches(support.load(folder, devices, **mesh_of(name, devices)), logprobs, gradient)
 
 
-def scan_layers(monkeypatch, stacked):
-    """As on an accelerator, which stacks the layers if it has room."""
-    shape = BatchSizer._shape
-    changes = {"scan_layers": True, "stack_layers": stacked}
-    monkeypatch.setattr(BatchSizer, "_shape", lambda *a: dataclasses.replace(shape(*a), **changes))
-
-
 @pytest.mark.parametrize(
     ("name", "devices", "stacked", "remat"),
     cases(
@@ -132,6 +131,6 @@ def scan_layers(monkeypatch, stacked):
 )
 def test_scanned_layers_match_pytorch(by_pytorch, monkeypatch, name, devices, stacked, remat):
     folder, logprobs, gradient = by_pytorch(name, deep=True)
-    scan_layers(monkeypatch, stacked)
+    support.scan_layers(monkeypatch, stacked)
     model = support.load(folder, devices, remat=remat, **mesh_of(name, devices))
     assert_matches(model, logprobs, gradient)

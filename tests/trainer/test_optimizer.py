@@ -8,6 +8,7 @@ import jaxrl
 from jaxrl.config.schema import OptimizerConfig
 from jaxrl.trainer.optimizer import Optimizer, scheduled_rate
 from tests import helpers
+from tests.models import tiny
 from tests.trainer import support
 
 
@@ -89,6 +90,20 @@ def test_a_users_optimizer_gets_the_scheduled_rate_or_is_refused_at_once():
         jaxrl.Trainer(model, function=helpers.own("branches_on_the_rate"))
     with pytest.raises(jaxrl.InputError, match="keeps the rate in its state"):
         jaxrl.Trainer(model, function=helpers.own("stores_the_rate"))
+
+
+@pytest.mark.parametrize(
+    ("name", "buffer"), [("gemma4_moe", "layer_scalar"), ("glm4_moe", "e_score_correction_bias")]
+)
+def test_not_even_an_optimizer_that_decays_everything_moves_a_buffer(tmp_path, name, buffer):
+    model = helpers.model(helpers.config(**tiny.save_config(name, tmp_path)))
+    optimizer = optimizer_for(model, function="optax:adamw")
+    before = tiny.noisy_params(model)
+    params = model.place(before)
+    zeros = model.place({name: np.zeros_like(param) for name, param in before.items()})
+    after, _ = optimizer.apply(zeros, optimizer.init(params), params, 1.0, 1.0)
+    unmoved = {name for name in before if np.array_equal(before[name], after[name])}
+    assert unmoved == {name for name in before if name.endswith(buffer)} != set()
 
 
 def test_an_update_writes_into_the_gradient_and_the_moments_and_copies_nothing():

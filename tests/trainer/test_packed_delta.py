@@ -73,14 +73,16 @@ def with_gradients(function, inputs, indices, cotangent):
     return outputs, pull_back(cotangent)[0]
 
 
-@pytest.mark.parametrize(("chunk_tokens", "block_chunks"), [(8, 1), (4, 3)])
+@pytest.mark.parametrize(("chunk_tokens", "block_chunks"), [(8, 1), (4, 3 * ROWS)])
 def test_each_branch_goes_on_from_its_prompt(chunk_tokens, block_chunks):
     random = np.random.default_rng(0)
     mask, sequences = random_rows(random)
     inputs = random_inputs(random)
     indices = np.array([np.pad(own, (0, TOKENS - len(own))) for own in sequences])
     is_token = np.array([np.arange(TOKENS) < len(own) for own in sequences])
-    cotangent = random.normal(size=(*indices.shape, SPEC.key_heads, SPEC.value_group, SPEC.value_dim))
+    cotangent = random.normal(
+        size=(*indices.shape, SPEC.key_heads, SPEC.value_group, SPEC.value_dim)
+    )
     cotangent[~is_token] = 0
 
     def packed(inputs, indices):

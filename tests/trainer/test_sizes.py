@@ -10,10 +10,12 @@ import pytest
 
 from jaxrl.algorithms.minibatch import split_minibatches
 from jaxrl.storage.paths import locate
+from jaxrl.trainer.memory import fitting_tokens
 from jaxrl.trainer.passes import global_shape
 from jaxrl.trainer.sequence import check_sequences
 from jaxrl.types import Turn
 from tests import helpers
+from tests.models import tiny
 from tests.trainer import support
 
 PROMPT = [1, 2, 3, 4, 5, 6, 7, 8]
@@ -112,3 +114,31 @@ def test_the_shape_that_is_compiled_ahead_is_that_of_short_answers(make, caplog)
         caplog.clear()
         trainer.forward_backward(sequences_of(answer(3)), algorithm.loss)
     assert "compilation of jit(_accumulate)" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "larger"),
+    [("qwen3_moe", {"num_experts_per_tok": 8}), ("qwen3_5", {"linear_num_value_heads": 64})],
+)
+def test_more_routes_or_more_states_leave_room_for_fewer_tokens(tmp_path, name, larger):
+    def tokens(**changes):
+        model = helpers.model(helpers.config(**tiny.save_config(name, tmp_path, **changes)))
+        return fitting_tokens(model, row_tokens=128)
+
+    assert tokens(**larger) < 0.7 * tokens()
+
+
+def test_flops_count_the_active_experts_and_the_recurrence(tmp_path):
+    def flops(name, **changes):
+        model = helpers.model(helpers.config(**tiny.save_config(name, tmp_path, **changes)))
+        return model.network.forward_flops(tokens=1, targets=0)
+
+    embed = 32
+    routers = 2 * 56 * embed
+    assert flops("qwen3_moe", num_experts=64) - flops("qwen3_moe") == 2 * routers
+    expert = 3 * 12 * embed
+    assert flops("qwen3_moe", num_experts_per_tok=3) - flops("qwen3_moe") == 2 * 2 * expert
+    # One more number in a key: a query and a key for two heads, and a row of four states.
+    weights = 2 * 2 * (embed + 4)
+    recurrence = 3 * 4 * 6
+    assert flops("qwen3_5", linear_key_head_dim=9) - flops("qwen3_5") == 2 * (weights + recurrence)

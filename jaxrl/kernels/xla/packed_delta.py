@@ -41,13 +41,13 @@ class Chunking(NamedTuple):
 
     chunk_tokens: int
     block_chunks: int
-    """The most chunks in a block."""
+    """The most chunks that run together, over all rows. A block has at least one of each row."""
 
     @staticmethod
     def on(platform: str) -> "Chunking":
         """A CPU wants its work in its cache. An accelerator wants few turns of large products."""
         if platform == "cpu":
-            return Chunking(chunk_tokens=64, block_chunks=1)
+            return Chunking(chunk_tokens=32, block_chunks=1)
         return Chunking(chunk_tokens=128, block_chunks=16)
 
 
@@ -69,7 +69,7 @@ class _Block(NamedTuple):
     recent: Float[Array, "recent key_heads channels"]
     """The `mixed` of the earlier tokens that the block's convolution can reach."""
     taps: Int[Array, "tokens width_less_one"]
-    """The tokens before each, as indices into `mixed` and then `recent`, or past both if none."""
+    """The tokens before each, as indices into `mixed` and then `recent`, or just past if none."""
     log_decay: Float[Array, "tokens key_heads group"]
     strength: Float[Array, "tokens key_heads group"]
     links: _Links
@@ -80,6 +80,7 @@ def packed_delta(
 ) -> Float[Array, "rows tokens key_heads group value_dim"]:
     """Each token's output, as if its response stood alone behind its prompt."""
     by_row = DeltaInputs(mixed=0, conv=None, log_decay=0, strength=0)  # type: ignore[arg-type]
+    chunking = chunking._replace(block_chunks=max(1, chunking.block_chunks // len(inputs.mixed)))
     run_row = functools.partial(_run_row, key_dim=key_dim, chunking=chunking)
     return jax.vmap(run_row, in_axes=(by_row, 0))(inputs, mask)
 
@@ -225,7 +226,9 @@ def _run_block(
         written.append(jnp.exp(jnp.where(is_written[:, None], to_end, -jnp.inf)))
 
     def read(x: Array, left: list[Array], states: States) -> Array:
-        parts = [share[..., None] * (x @ state.mT) for share, state in zip(left, states, strict=True)]
+        parts = [
+            share[..., None] * (x @ state.mT) for share, state in zip(left, states, strict=True)
+        ]
         return functools.reduce(jnp.add, parts)
 
     def step(states: States, chunk: Any) -> tuple[States, tuple[States, Array]]:
@@ -233,7 +236,9 @@ def _run_block(
         changes = inverse @ (strength * (v - read(k, left, states)))
         after = []
         for shares, weights in zip(kept, written, strict=True):
-            old = (share[:, None, None] * state for share, state in zip(shares, states, strict=True))
+            old = (
+                share[:, None, None] * state for share, state in zip(shares, states, strict=True)
+            )
             after.append(sum(old, (weights[..., None] * changes).mT @ k))
         return after, (states, changes)
 
