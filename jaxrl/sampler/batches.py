@@ -319,7 +319,7 @@ def _decode_replica(
         ),
         access=access,
         states=sizes.states and state_rows(rows, width, sizes.states),
-        replay=sizes.routes and _decode_replay(rows, width, sizes.routes),
+        replay=_decode_replay(rows, width, sizes.routes) if sizes.routes else None,
     )
 
 
@@ -406,7 +406,7 @@ def _extend_replica(chunk: list[Extension], width: int, sizes: SamplerSizes) -> 
         positions=_padded(positions, width, -1),
         access=[_extend_access(chunk, table, width, sizes) for table in range(len(sizes.windows))],
         states=sizes.states and state_blocks(chunk, width, sizes.states),
-        replay=sizes.routes and _extend_replay(chunk, width, sizes.routes),
+        replay=_extend_replay(chunk, width, sizes.routes) if sizes.routes else None,
     )
 
 

@@ -291,14 +291,13 @@ class ModelRunner:
             choice = batch.params._replace(key_position=batch.params.key_position + index)
             chosen, fields = self._choose(project(result.hidden, head, jnp.float32), choice)
             stops = running & jnp.isin(chosen, jnp.array(self._stop_ids, jnp.int32))
+            routes = sampled.routes
             sampled = Sampled(
                 tokens=sampled.tokens.at[:, index].set(chosen),
                 counts=sampled.counts + running,
                 stopped=sampled.stopped | stops,
                 fields={n: sampled.fields[n].at[:, index].set(x) for n, x in fields.items()},
-                routes=None
-                if sampled.routes is None
-                else sampled.routes.at[:, index].set(result.routes),
+                routes=None if routes is None else routes.at[:, index].set(result.routes),
             )
             return (
                 index + 1,
@@ -315,7 +314,7 @@ class ModelRunner:
             counts=jnp.zeros(width, jnp.int32),
             stopped=jnp.zeros(width, bool),
             fields={n: jnp.zeros((width, steps), jnp.float32) for n in _FIELDS},
-            routes=routes and jnp.zeros((width, steps, routes.width), routes.dtype),
+            routes=jnp.zeros((width, steps, routes.width), routes.dtype) if routes else None,
         )
         carried = state.last_tokens[batch.previous_rows]
         tokens = jnp.where(batch.previous_rows >= 0, carried, batch.tokens)

@@ -45,6 +45,15 @@ class _Replica:
     reserved_pages: int = 0
 
 
+def _new_replica(sizes: SamplerSizes) -> _Replica:
+    pool_positions = sizes.pages * sizes.page_tokens
+    return _Replica(
+        blocks=BlockManager(sizes.pages, sizes.page_tokens, sizes.windows),
+        states=StateManager(sizes.states.slots, sizes.page_tokens) if sizes.states else None,
+        routes=RouteTree(sizes.routes.zeros(0), pool_positions) if sizes.routes else None,
+    )
+
+
 class Scheduler:
     """The sequences and pages of all replicas, for one version of the parameters."""
 
@@ -54,15 +63,7 @@ class Scheduler:
         self.counts = TokenCounts()
         self._sizes = sizes
         self._stop_strings = stop_strings
-        self._replicas = [
-            _Replica(
-                blocks=BlockManager(sizes.pages, sizes.page_tokens, sizes.windows),
-                states=sizes.states and StateManager(sizes.states.slots, sizes.page_tokens),
-                routes=sizes.routes
-                and RouteTree(sizes.routes.zeros(0), sizes.pages * sizes.page_tokens),
-            )
-            for _ in range(replicas)
-        ]
+        self._replicas = [_new_replica(sizes) for _ in range(replicas)]
         self._sequences: dict[int, Sequence] = {}
         self._new_groups: deque[list[Sequence]] = deque()
         self._replica_of_group: dict[int, _Replica] = {}
@@ -184,7 +185,8 @@ class Scheduler:
         name = f"sample {request.sample_index}"
         tokens = len(request.prompt) + len(request.reply)
         routes = self._sizes.routes
-        sequence = Sequence(request, routes and routes.as_rows(request.routes, tokens, name))
+        given = routes.as_rows(request.routes, tokens, name) if routes else None
+        sequence = Sequence(request, given)
         if not request.prompt or sequence.goal <= sequence.start:
             raise ValueError(f"Sample {request.sample_index} has no prompt, or no token to gain.")
         self._sizes.check_holds(sequence.limit, name)
@@ -301,7 +303,7 @@ class Scheduler:
                     cached_tokens=allocation.cached_tokens,
                     state=move,
                     branch=sequence.branch,
-                    routes=sequence.branch and sequence.branch.routes(start, end),
+                    routes=sequence.branch.routes(start, end) if sequence.branch else None,
                 )
                 schedule.extensions.append(extension)
             if stretches:
@@ -368,7 +370,7 @@ class Scheduler:
                 steps=steps,
                 previous_row=sequence.row if sequence.in_flight else -1,
                 tables=allocation.tables,
-                state=replica.states and replica.states.next_move(sequence),
+                state=replica.states.next_move(sequence) if replica.states else None,
             )
             sequence.row = len(schedule.rows)
             sequence.in_flight += steps

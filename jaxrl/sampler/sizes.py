@@ -189,7 +189,7 @@ class Sizer:
             states = self._state_slots(mesh)
             # Copies of key-value heads take room, but make no batch larger.
             pool_bytes = room * CacheSpec.of(self.model.spec, 1, self.model.dtype).token_bytes
-            pool_bytes += states * self._state_bytes(mesh)
+            pool_bytes += int(states * self._state_bytes(mesh))
             is_large = (
                 not self.cache_tokens and pool_bytes >= _POOL_OVER_WEIGHTS * self._weight_bytes
             )

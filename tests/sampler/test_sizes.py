@@ -1,7 +1,5 @@
 """The sampler's sizes for large hybrids on H100s. Its programs are compiled, and not run."""
 
-import dataclasses
-
 import pytest
 
 from jaxrl.config.parse import parse
@@ -11,6 +9,7 @@ from jaxrl.plan.topology import pod_devices
 from jaxrl.plan.traffic import conditionals, open_loops
 from jaxrl.plan.workload import Workload
 from jaxrl.run.build import build_sampler, sampler_demand
+from tests.plan.shortened import first_layers
 
 pytestmark = pytest.mark.usefixtures("gpu_compiler")
 
@@ -30,12 +29,7 @@ HYBRID = {
 def pod():
     """With the first 8 of the 40 layers, of which 6 are linear."""
     workload = Workload(parse({}, HYBRID))
-    workload.spec = dataclasses.replace(
-        workload.spec,
-        num_hidden_layers=8,
-        linear_layers=workload.spec.linear_layers[:6],
-        expert_layers=workload.spec.expert_layers[:8],
-    )
+    workload.spec = first_layers(workload.spec, 8)
     return PodPlan(workload, pod_devices("h100-2", 1))
 
 
