@@ -83,7 +83,7 @@ class Transformer(nnx.Module):
         x = self.embed_tokens.embed(tokens).astype(dtype)
         if spec.family.scales_embeddings:
             x *= spec.hidden_size**0.5
-        embeddings = self._embed_for_layers(tokens, x)
+        embeddings = self._embed_for_layers(tokens, x, operations)
         ropes = dict.fromkeys(attention.rope for attention in spec.attentions)
         rotations = {rope: rope and rope.rotation(positions) for rope in ropes}
         outputs: list[LayerOutputs] = []
@@ -120,7 +120,9 @@ class Transformer(nnx.Module):
         chosen = [output.routes for output in outputs if output.routes is not None]
         return Output(hidden=self.norm(x), routes=jnp.stack(chosen, axis=-2) if chosen else None)
 
-    def _embed_for_layers(self, tokens: Array, x: Hidden) -> list[Array | None]:
+    def _embed_for_layers(
+        self, tokens: Array, x: Hidden, operations: Operations
+    ) -> list[Array | None]:
         """In Gemma 4, a token has a further embedding for each layer."""
         size = self.spec.hidden_size_per_layer_input
         if not size:
@@ -128,5 +130,8 @@ class Transformer(nnx.Module):
         shape = (*tokens.shape, len(self.layers), size)
         own = self.embed_tokens_per_layer.embed(tokens).astype(x.dtype) * size**0.5
         projected = self.per_layer_model_projection.matmul(x) * x.shape[-1] ** -0.5
+        # Otherwise the compiler shards these as it does the weights, and then gathers all rows.
+        own = operations.constrain(own, ("batch", None, None))
+        projected = operations.constrain(projected, ("batch", None, None))
         both = own.reshape(shape) + self.per_layer_projection_norm(projected.reshape(shape))
         return list(jnp.unstack(both * 2**-0.5, axis=-2))

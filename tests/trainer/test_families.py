@@ -21,11 +21,12 @@ DEEP = {
     "qwen3": {"num_hidden_layers": 10},
     "qwen3_5_moe": {"num_hidden_layers": 4, "layer_types": [LINEAR, FULL] * 2},
     "glm4_moe": {"num_hidden_layers": 4},
-    # One stretch has its own keys and values, and one borrows them from the two layers between.
+    # One stretch has its own keys and values, and one borrows them from a layer between. At ten
+    # layers, PyTorch's own float32 gradient of this noisy model is only right to 1e-3.
     "gemma4": {
-        "num_hidden_layers": 10,
-        "layer_types": [SLIDING, FULL] * 5,
-        "num_kv_shared_layers": 4,
+        "num_hidden_layers": 7,
+        "layer_types": [SLIDING, SLIDING, SLIDING, FULL, SLIDING, SLIDING, FULL],
+        "num_kv_shared_layers": 3,
     },
 }
 
