@@ -108,12 +108,13 @@ def test_lora_exports_merged_and_as_an_adapter_that_peft_and_jaxrl_load(train, t
     settings = save_tiny(name, tmp_path / "start") | {"model__lora_rank": 3}
     samples = train_and_export(train, tmp_path / "adapter", "--adapter", **settings)
     adapted = peft.PeftModel.from_pretrained(load(tmp_path / "start"), tmp_path / "adapter")
-    assert largest_gap(adapted, samples) < 1e-5
+    tolerance = 1e-4 if "gemma4" in name else 1e-5  # Its unscaled attention magnifies rounding.
+    assert largest_gap(adapted, samples) < tolerance
     assert largest_gap(load(tmp_path / "start"), samples) > 1e-2
 
     shutil.rmtree(tmp_path / "run" / "checkpoints" / "2")
     assert main.run(["export", f"--workdir={tmp_path}/run", f"--output={tmp_path}/merged"]) == 0
-    assert largest_gap(load(tmp_path / "merged"), samples) < 1e-5
+    assert largest_gap(load(tmp_path / "merged"), samples) < tolerance
 
     adapted.save_pretrained(tmp_path / "by peft")
     tensor = 2 if "qwen3" in name else 4  # The delta nets have two key heads.
