@@ -165,7 +165,7 @@ def _write_model(model: Model, read: ReadParams, dtype: str, layout: Layout, wri
 
     def write_params(file: str, names: list[str]) -> list[str]:
         params = merged_params(network, read, names)
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for name in names:
             arrays |= layout.tensors(name, _on_host(params.pop(name), dtypes[name]))
         write(file, lambda: _safetensors(arrays))

@@ -52,7 +52,7 @@ def as_text_config(config: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]
     """The config of the text model by itself. It stops at the same tokens."""
     assert spec.wrapper_type is not None
     text = dict(config["text_config"])
-    stop_ids = set()
+    stop_ids: set[Any] = set()
     for listed in (config.get("eos_token_id"), text.get("eos_token_id")):
         stop_ids.update(listed if isinstance(listed, list) else [listed])
     if stop_ids := stop_ids - {None}:
