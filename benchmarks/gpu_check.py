@@ -77,6 +77,11 @@ def compare_kernels(toy: bool) -> int:
         heads=(Heads(query_group=8, dim=128),),
         experts=ExpertShape(embed=2048, size=768),
     )
+    qwen3_5_moe = KernelShapes(
+        dtype="bfloat16",
+        heads=(Heads(query_group=8, dim=256),),
+        experts=ExpertShape(embed=2048, size=512),
+    )
     gemma2 = KernelShapes(
         dtype="bfloat16", heads=(Heads(query_group=2, dim=256, has_window=True, soft_cap=2.0),)
     )
@@ -86,7 +91,7 @@ def compare_kernels(toy: bool) -> int:
         experts=ExpertShape(embed=2816, size=704),
     )
     status = 0
-    for shapes in [small] if toy else [small, qwen3_moe, gemma2, gemma4_moe]:
+    for shapes in [small] if toy else [small, qwen3_moe, qwen3_5_moe, gemma2, gemma4_moe]:
         kernels = choose_kernels(device, shapes)
         faults = find_faults(kernels, shapes)
         print(f"{shapes}: {kernels}: {faults or 'they agree with the reference'}")
