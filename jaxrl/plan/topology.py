@@ -36,6 +36,7 @@ _TPU_NAME = re.compile(
 _ALIASES = {"v5litepod": "v5e", "7x": "tpu7x", "v7x": "tpu7x"}
 _MAX_CHIPS = 16384
 _GPUS_PER_HOST = 8
+_H100_CAPABILITY = 9.0
 
 
 def pod_devices(name: str, slices: int) -> list[Any]:
@@ -75,7 +76,14 @@ def _h100_devices(name: str, slices: int) -> list[Any]:
     topology = topologies.get_topology_desc(
         platform="cuda", topology=f"1x{hosts}x{gpus_per_host}", target_config=description
     )
+    _assume_hopper_for_cudnn()
     return list(topology.devices)
+
+
+def _assume_hopper_for_cudnn() -> None:
+    """JAX asks this machine's own GPU whether cuDNN takes heads of 256. Answer for an H100."""
+    cudnn: Any = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+    cudnn.check_compute_capability = lambda needed: float(needed) <= _H100_CAPABILITY
 
 
 def parse_topology(name: str) -> tuple[str, list[int]]:

@@ -150,10 +150,10 @@ def test_kernels_follow_the_device_and_their_limits(platform, capability, dtype,
     ("dim", "calls"), [(256, {"fmhaSoftmax", "fmhaSoftmaxBackward"}), (512, set())]
 )
 def test_each_layer_that_cudnn_can_run_lowers_to_it_forward_and_backward(monkeypatch, dim, calls):
-    """No GPU is needed to lower, once JAX is told which cuDNN to assume."""
-    monkeypatch.setattr(
-        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91100
-    )
+    """No GPU is needed to lower, once JAX is told which cuDNN and which GPU to assume."""
+    cudnn = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{cudnn}.check_cudnn_version", lambda: 91100)
+    monkeypatch.setattr(f"{cudnn}.check_compute_capability", lambda needed: float(needed) <= 9)
     device = SimpleNamespace(platform="gpu", compute_capability="9.0")
     gemma4 = (Heads(query_group=2, dim=256), Heads(query_group=8, dim=512))
     kernels = choose_kernels(device, KernelShapes("bfloat16", gemma4))

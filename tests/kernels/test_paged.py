@@ -71,7 +71,7 @@ def test_the_tpu_kernel_in_interpret_mode(dim, rows, window, cap):
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="its interpreter needs jax 0.11")
-@pytest.mark.parametrize(("dim", "rows", "window", "cap"), [*CASES, (512, 8, None, None)])
+@pytest.mark.parametrize(("dim", "rows", "window", "cap"), [*CASES, (512, 12, 50, None)])
 def test_the_hopper_kernel_in_interpret_mode(dim, rows, window, cap):
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 

@@ -55,6 +55,12 @@ def test_layers_that_borrow_keys_and_values_read_them_again():
     assert step.live_bytes == step.batch * (local_layers + global_layers)
 
 
+def test_heads_of_256_lower_to_cudnn_without_a_gpu():
+    _, pod = plan(HYBRID, {"model.path": "example:shapes/google/gemma-3-1b-it"}, layers=1)
+    text = pod.phases["update"].programs["gradient"].program.lower().as_text()
+    assert "__cudnn$fmhaSoftmaxBackward" in text
+
+
 def compile_and_describe(workload, pod):
     pod.compile(print)
     described = pod.describe()

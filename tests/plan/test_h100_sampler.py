@@ -47,7 +47,7 @@ def compile_decode(pod):
 
 @pytest.mark.parametrize(
     ("dim", "rows", "has_window", "cap"),
-    [(64, 7, True, None), (128, 64, False, None), (256, 2, True, 50.0), (512, 8, False, None)],
+    [(64, 7, True, None), (128, 64, False, None), (256, 2, True, 50.0), (512, 32, True, None)],
 )
 def test_the_hopper_kernel_compiles(dim, rows, has_window, cap):
     from jaxrl.kernels.gpu.paged import hopper_attention

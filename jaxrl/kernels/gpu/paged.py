@@ -142,10 +142,14 @@ def hopper_attention(
         logsumexp_smem[...] = peak * math.log(2) + jnp.log(total)
         plgpu.commit_smem()
         output_ref, logsumexp_ref = outputs
-        plgpu.copy_smem_to_gmem(
-            q_smem.at[used_rows, pl.ds(0, value_columns)],
-            output_ref.at[run, head, :, pl.ds(first_column, value_columns)],
-        )
+        # A copy reads contiguous memory, which half of the columns are only within 8 rows.
+        rows_per_copy = copied_rows if blocks_per_head == 1 else _ROW_MULTIPLE
+        for first_row in range(0, copied_rows, rows_per_copy):
+            own_rows = pl.ds(first_row, rows_per_copy)
+            plgpu.copy_smem_to_gmem(
+                q_smem.at[own_rows, pl.ds(0, value_columns)],
+                output_ref.at[run, head, own_rows, pl.ds(first_column, value_columns)],
+            )
 
         @pl.when(first_column == 0)
         def _() -> None:
