@@ -1,8 +1,8 @@
 """Scan over a stretch of layers whose parameters are separate arrays.
 
 A scan compiles the repeating block once. If there is room for it, the scan runs over a stacked copy
-of the parameters. Otherwise each turn picks its layer's arrays by a switch, so that only a block's
-copy and gradient exist at a time.
+of the parameters. Otherwise each turn picks its layer's large arrays by a switch, so that only a
+block's copy and gradient exist at a time.
 
 The gradient of picked parameters is added straight to the sums of earlier micro-batches. For that
 the scan hands the trained parameters on, unchanged, from turn to turn. The caller gives the sums as
@@ -11,9 +11,10 @@ the cotangent of what was handed on, and gets the new sums as the cotangent of t
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,14 +29,25 @@ from jaxrl.models.scanning import RunLayer, Stretch
 
 _MOST_BRANCHES = 8
 """Each branch of a switch takes all the arrays, so a flat one would grow as the depth squared."""
+_SMALL_SHARE = 1 / 32
+"""An array below this share of its layer's largest is always stacked, which compiles faster."""
+
+
+class _Place(NamedTuple):
+    """The parameters' names of the layers at one place in the repeating block.
+
+    Each layer has a dict, from the names in the first of these layers to its own.
+    """
+
+    stacked: list[dict[str, str]]
+    picked: list[dict[str, str]]
+    handed: list[dict[str, str]]
+    """Those of `picked` that are trained."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerScan:
-    """The `Scan` of one pass through the transformer.
-
-    A layer's parameters go by the names of the layer at its place in the stretch's first block.
-    """
+    """The `Scan` of one pass through the transformer."""
 
     network: Network
     params: Params
@@ -43,7 +55,7 @@ class LayerScan:
     dtype: str
     remat: bool
     stacks: bool
-    """Whether to stack the parameters, and not pick them."""
+    """Whether to stack all the parameters, and pick none."""
     handed_on: Params = field(default_factory=dict)
     """After the pass, the trained parameters that were picked."""
 
@@ -51,24 +63,15 @@ class LayerScan:
         self, stretch: Stretch, run_layer: RunLayer, x: Hidden, inputs: Sequence[LayerInputs]
     ) -> tuple[Hidden, list[LayerOutputs]]:
         period = stretch.period
-        names = [self._names(stretch.layers[place::period]) for place in range(period)]
-        trained = set(() if self.stacks else self.network.trained)
+        places = [self._place(stretch.layers[place::period]) for place in range(period)]
 
         def run(place: int, x: Hidden, handed: list[Params], turn: Array, own: Any) -> Any:
             stacked, routes, embedding = own
-            params = stacked
-            if not self.stacks:
-                constants = jax.lax.stop_gradient(self._values(names[place]))
-                params = self._pick(turn, constants)
-                tapped, handed = _tap(turn, {name: params[name] for name in handed[0]}, handed)
-                params = {
-                    name: self._shard(name, value) for name, value in (params | tapped).items()
-                }
-            layer = self.network.bind(self.params | params).layers[stretch.start + place]
+            picked, handed = self._picked(places[place], turn, handed)
+            layer = self.network.bind(self.params | stacked | picked).layers[stretch.start + place]
             # Layers that are alike have the same rotation, and borrow from the same layer.
-            x, output = run_layer(
-                layer, x, inputs[place]._replace(routes=routes, embedding=embedding)
-            )
+            given = inputs[place]._replace(routes=routes, embedding=embedding)
+            x, output = run_layer(layer, x, given)
             return x, handed, output
 
         def step(carry: Any, sliced: Any) -> Any:
@@ -83,33 +86,48 @@ class LayerScan:
 
         own = []
         for place in range(period):
-            layers = zip(self._values(names[place]), inputs[place::period], strict=True)
-            by_layer = [
-                (self._cast(params) if self.stacks else None, given.routes, given.embedding)
-                for params, given in layers
-            ]
+            layers = zip(self._values(places[place].stacked), inputs[place::period], strict=True)
+            by_layer = [(self._cast(x), given.routes, given.embedding) for x, given in layers]
             own.append(jax.tree.map(lambda *arrays: jnp.stack(arrays), *by_layer))
-        picked = [
-            [{alias: name for alias, name in layer.items() if name in trained} for layer in layers]
-            for layers in names
-        ]
+        names = [place.handed for place in places]
         turns = jnp.arange(stretch.repeats)
-        (x, handed), outputs = jax.lax.scan(step, (x, self._values(picked)), (turns, own))
-        self.handed_on.update(zip(jax.tree.leaves(picked), jax.tree.leaves(handed), strict=True))
+        (x, handed), outputs = jax.lax.scan(step, (x, self._values(names)), (turns, own))
+        self.handed_on.update(zip(jax.tree.leaves(names), jax.tree.leaves(handed), strict=True))
         return x, [
-            jax.tree.map(lambda array, turn=turn: array[turn], output)
+            jax.tree.map(operator.itemgetter(turn), output)
             for turn in range(stretch.repeats)
             for output in outputs
         ]
 
-    def _names(self, layers: range) -> list[dict[str, str]]:
-        """For each of these like layers, its parameters' names by those of the first."""
+    def _place(self, layers: range) -> _Place:
         first = f"model.layers.{layers[0]}."
-        aliases = [name for name in self.params if name.startswith(first)]
-        return [
-            {alias: alias.replace(first, f"model.layers.{index}.") for alias in aliases}
-            for index in layers
-        ]
+        sizes = {name: x.size for name, x in self.params.items() if name.startswith(first)}
+        least_picked = math.inf if self.stacks else _SMALL_SHARE * max(sizes.values())
+        picked = [name for name, size in sizes.items() if size >= least_picked]
+
+        def in_each_layer(aliases: list[str]) -> list[dict[str, str]]:
+            return [
+                {alias: alias.replace(first, f"model.layers.{index}.") for alias in aliases}
+                for index in layers
+            ]
+
+        return _Place(
+            stacked=in_each_layer([name for name in sizes if name not in picked]),
+            picked=in_each_layer(picked),
+            handed=in_each_layer([name for name in picked if name in self.network.trained]),
+        )
+
+    def _picked(
+        self, place: _Place, turn: Array, handed: list[Params]
+    ) -> tuple[Params, list[Params]]:
+        """This turn's picked parameters, and the trained ones of all turns to hand on."""
+        if not place.picked[0]:
+            return {}, handed
+        params = self._pick(turn, jax.lax.stop_gradient(self._values(place.picked)))
+        if handed[0]:
+            tapped, handed = _tap(turn, {name: params[name] for name in handed[0]}, handed)
+            params |= tapped
+        return {name: self._shard(name, value) for name, value in params.items()}, handed
 
     def _values(self, names: Any) -> Any:
         return jax.tree.map(self.params.__getitem__, names)
