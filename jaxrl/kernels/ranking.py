@@ -16,6 +16,9 @@ Places = tuple[Int[Array, " rows"], Int[Array, " items"]]
 
 def largest(scores: Float[Array, "*batch n"], count: int) -> Int[Array, "*batch count"]:
     """The indices of the largest scores, largest first. Of equal scores the earlier comes first."""
+    if scores.ndim > 2:
+        # The trainer's rows are scanned, so there is one sort. Counting them compiles for minutes.
+        return jax.lax.top_k(scores, count)[1]
     return jax.lax.platform_dependent(
         scores,
         cuda=functools.partial(largest_by_counting, count=count),
