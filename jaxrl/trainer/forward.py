@@ -92,7 +92,7 @@ class TrainerPrograms:
     ) -> tuple[Params, Report]:
         """Add a micro-batch's gradient to `gradients`."""
 
-        def total_loss(trained: Params) -> tuple[tuple[Array, Params], Report]:
+        def total_loss(trained: Params) -> tuple[Any, Report]:
             result = self._forward(shape, params | trained, batch, loss.uses_entropy)
             inputs = LossInputs(
                 logprobs=result.logprobs,
@@ -113,11 +113,11 @@ class TrainerPrograms:
 
         with true_precision(self._mesh, self._dtype):
             trained = self._network.only_trained(params)
-            (total, handed_on), pull_back, report = jax.vjp(total_loss, trained, has_aux=True)
+            outputs, pull_back, report = jax.vjp(total_loss, trained, has_aux=True)
+            total, handed_on = outputs
             # The scan adds to these sums itself, a layer at a time.
-            (found,) = pull_back(
-                (jnp.ones_like(total), {name: gradients[name] for name in handed_on})
-            )
+            earlier_sums = {name: gradients[name] for name in handed_on}
+            (found,) = pull_back((jnp.ones_like(total), earlier_sums))
         sums = {
             name: gradient if name in handed_on else gradients[name] + gradient
             for name, gradient in found.items()

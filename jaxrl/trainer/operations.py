@@ -53,9 +53,8 @@ class TrainerOperations:
         key_dim = self.spec.delta_net.key_dim
         chunking = Chunking.on(platform(self.mesh))
         by_head = sharding(self.mesh, inputs.mixed.shape, ("batch", None, "heads", None)).spec
-        by_input = DeltaInputs(
-            mixed=by_head, conv=PartitionSpec(None, by_head[2]), log_decay=by_head, strength=by_head
-        )
+        by_input = jax.tree.map(lambda _: by_head, inputs)
+        by_input = by_input._replace(conv=PartitionSpec(None, by_head[2]))
         per_device = jax.shard_map(
             lambda inputs, mask: packed_delta(inputs, mask, key_dim, chunking),
             mesh=self.mesh,

@@ -231,7 +231,7 @@ def _run_block(
         ]
         return functools.reduce(jnp.add, parts)
 
-    def step(states: States, chunk: Any) -> tuple[States, tuple[States, Array]]:
+    def step(states: States, chunk: Any) -> Any:
         k, v, strength, inverse, left, kept, written = chunk
         changes = inverse @ (strength * (v - read(k, left, states)))
         after = []
