@@ -1,7 +1,7 @@
 """What the trainer runs on the devices: a packed micro-batch, forward and backward."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
