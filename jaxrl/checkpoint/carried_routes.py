@@ -6,6 +6,9 @@ sends to all others. So they are an item of their own, which each host reads fro
 
 import numpy as np
 
+_POSITIONS_MULTIPLE = 1024
+"""Orbax cuts a large array into equal chunks. A prime length would give a chunk per position."""
+
 
 class CarriedRoutes:
     """Routes that follow one another along the axis of positions. A span says where each lies."""
@@ -22,4 +25,9 @@ class CarriedRoutes:
         return [start, self._positions]
 
     def joined(self) -> np.ndarray | None:
-        return np.concatenate(self._parts) if self._positions else None
+        """All routes, and then zeros that lie in no span."""
+        if not self._positions:
+            return None
+        first = self._parts[0]
+        padding = np.zeros((-self._positions % _POSITIONS_MULTIPLE, *first.shape[1:]), first.dtype)
+        return np.concatenate([*self._parts, padding])
