@@ -220,6 +220,10 @@ class Trajectory:
         routes = None if self.routes is None else self.routes[: len(self.routes) - lost]
         return replace(self, tokens=self.tokens[:length], fields=fields, routes=routes)
 
+    def without_routes(self) -> Trajectory:
+        turns = tuple(replace(turn, routes=None) for turn in self.turns)
+        return replace(self, routes=None, turns=turns)
+
     def as_sample(self, prompt: Prompt) -> Sample:
         """The finished trajectory as a user's function sees it. The row is not copied."""
         assert self.stop_reason is not None

@@ -72,4 +72,7 @@ class SampledRollout(Rollout):
 
     @abc.abstractmethod
     def complete(self, draws: Sequence[Draw]) -> list[Group]:
-        """One finished group for each draw, in order, as an evaluation wants them."""
+        """One finished group for each draw, in order, as an evaluation wants them.
+
+        They have no routes, which would be many times larger than all else of a held-out set.
+        """

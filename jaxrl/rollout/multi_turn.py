@@ -72,7 +72,10 @@ class MultiTurnRollout(SampledRollout):
                 running.append(waiting.pop())
             groups = self.advance(running, self._limits.max_new_tokens)
             running = [group for group in groups if not group.finished]
-            done |= {group.draw.index: group for group in groups if group.finished}
+            for group in groups:
+                if group.finished:
+                    episodes = tuple(episode.without_routes() for episode in group.trajectories)
+                    done[group.draw.index] = Group(group.draw, episodes)
         return [done[draw.index] for draw in draws]
 
     def advance(self, groups: Sequence[Group], tokens: int) -> list[Group]:

@@ -30,9 +30,12 @@ class SingleTurnRollout(SampledRollout):
         self._scorer = scorer
 
     def complete(self, draws: Sequence[Draw]) -> list[Group]:
-        return self.advance([Group(draw) for draw in draws], self._sampling.max_new_tokens)
+        groups = [Group(draw) for draw in draws]
+        return self.advance(groups, self._sampling.max_new_tokens, keeps_routes=False)
 
-    def advance(self, groups: Sequence[Group], tokens: int) -> list[Group]:
+    def advance(
+        self, groups: Sequence[Group], tokens: int, *, keeps_routes: bool = True
+    ) -> list[Group]:
         size = self._group_size
         draws = {index: group.draw for group in groups for index in group.draw.sample_indices(size)}
         samples = {sample.sample_index: sample for sample in all_trajectories(groups)}
@@ -53,6 +56,8 @@ class SingleTurnRollout(SampledRollout):
         scoring.resume(samples.values())
         for outputs in self._sampler.generate(requests):
             grown = [_grown(samples.get(output.sample_index), output) for output in outputs]
+            if not keeps_routes:
+                grown = [sample.without_routes() for sample in grown]
             samples |= {sample.sample_index: sample for sample in grown}
             scoring.start(grown)
             self._hosts.check_interrupt()

@@ -7,6 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from jaxrl.metrics.samples import eval_metrics
+from jaxrl.types import all_trajectories
 from tests import fakes
 from tests.helpers import assert_identical
 from tests.run.test_asynchronous import OPTIONS, cut_back
@@ -68,6 +70,22 @@ def test_each_position_is_trained_with_the_routes_that_it_first_had(options, tmp
         is_sampled = True if sequence.loss_mask is None else sequence.loss_mask
         agrees = versions[-len(sequence.tokens) :] == sequence.fields["policy_versions"]
         assert agrees.all(where=is_sampled)
+
+
+def test_an_evaluation_holds_no_routes(options, tmp_path, monkeypatch):
+    Engine(monkeypatch)
+    evaluated = []
+
+    def noting(groups, prefix):
+        evaluated.extend(all_trajectories(groups))
+        return eval_metrics(groups, prefix)
+
+    monkeypatch.setattr("jaxrl.run.evaluate.eval_metrics", noting)
+    (tmp_path / "eval.jsonl").write_text('{"prompt": "12=", "answer": "21"}\n')
+    changes = {"data__eval": str(tmp_path / "eval.jsonl"), "run__max_steps": 1}
+    fakes.train(tmp_path / "run", **options | changes)
+    assert evaluated
+    assert all(part.routes is None for sample in evaluated for part in (sample, *sample.turns))
 
 
 def test_a_resume_has_the_routes_of_the_unbroken_run(options, tmp_path, monkeypatch):
