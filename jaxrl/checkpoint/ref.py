@@ -78,6 +78,12 @@ def chat_template_path(settings: ModelConfig) -> str | None:
     return settings.chat_template or next(filter(None, inherited), None)
 
 
+def has_long_rope(settings: ModelConfig) -> bool:
+    """Whether `model.long_rope` is set, or a run named by `model.path` was trained with it."""
+    inherited = (earlier.get("long_rope") for earlier in _earlier_models(settings.path))
+    return settings.long_rope or any(inherited)
+
+
 def _earlier_models(path: str | None) -> Iterator[dict[str, Any]]:
     """The `model` section of the run at `path`, of the run that it started from, and so on."""
     seen = set()

@@ -11,7 +11,13 @@ import jax
 
 from jaxrl.checkpoint import format_v1
 from jaxrl.checkpoint.manager import restore_items
-from jaxrl.checkpoint.ref import CheckpointRef, chat_template_path, checkpoint_named_by, first_model
+from jaxrl.checkpoint.ref import (
+    CheckpointRef,
+    chat_template_path,
+    checkpoint_named_by,
+    first_model,
+    has_long_rope,
+)
 from jaxrl.checkpoint.state import Fingerprint, HubCommit, model_differences
 from jaxrl.config.keywords import parse_keywords, settings_of
 from jaxrl.config.schema import MeshConfig, ModelConfig
@@ -83,7 +89,7 @@ def open_model(
     hub_commit = choose_commit(settings, stored_commit, hosts)
     revision = hub_commit.commit if hub_commit else None
     folder = find_folder(path, with_weights=False, revision=revision)
-    spec = read_config(folder, long_rope=settings.long_rope, commit=hub_commit)
+    spec = read_config(folder, long_rope=has_long_rope(settings), commit=hub_commit)
     return Model(
         spec=spec,
         vocabulary=read_tokenizer(folder, date, spec, chat_template_path(settings)),

@@ -8,6 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+import jaxrl
 from jaxrl.checkpoint.state import model_differences
 from jaxrl.cli import main
 from jaxrl.errors import InputError
@@ -288,6 +289,12 @@ def test_encode_refuses_an_image(tmp_path):
     model = helpers.model(helpers.config(**settings))
     with pytest.raises(InputError, match="part of type 'image_url'"):
         model.encode([{"role": "user", "content": [PICTURE]}])
+
+
+@pytest.mark.usefixtures("inline_rewards")
+def test_a_run_that_had_long_rope_keeps_it_as_a_starting_model(fake_train, tmp_path):
+    run = fake_train(**tiny.save_config("phi3", tmp_path / "phi"), model__long_rope=True)
+    assert jaxrl.load_model(run.path).spec.rope_scaling.is_long
 
 
 def test_long_rope_is_transformers_past_the_original_context_and_stays_in_an_export(tmp_path):
