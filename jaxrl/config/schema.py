@@ -77,7 +77,7 @@ class ModelConfig:
     )
     kernels: Literal["auto", "xla"] = setting(
         "auto",
-        "The attention kernels: `auto` takes the platform's own, and `xla` the plain reference.",
+        "The kernels: `auto` takes the platform's own, and `xla` the plain reference.",
     )
     remat: bool = setting(
         False, "Gradient checkpointing: recompute each layer in the backward pass, to save memory."

@@ -116,12 +116,13 @@ def test_over_an_expert_axis_the_flops_are_at_most_1_3_times_the_active_ones(mon
         block = product.multiplied_rows * product.block_columns
         per_step = 2 * SIZE_MULTIPLE * block * product.blocks_per_unit
 
-        def record(steps):
+        def record(steps, _):
             flops.append(per_step * int(steps.sum()))
             return np.zeros((), left.dtype)
 
-        # Like a kernel, a pure callback is dropped if its result is unused.
-        zero = jax.pure_callback(record, jax.ShapeDtypeStruct((), left.dtype), product.steps)
+        # Like a kernel, this needs its operand, and is dropped if its result is unused.
+        scalar = jax.ShapeDtypeStruct((), left.dtype)
+        zero = jax.pure_callback(record, scalar, product.steps, left[0, 0])
         return jnp.full(product.result_shape, zero)
 
     monkeypatch.setattr("jaxrl.kernels.gpu.experts._launch", count)
