@@ -42,7 +42,6 @@ def test_it_learns_the_quickstart_task_from_random_weights(name, tmp_path):
     with helpers.only_devices(1):
         jaxrl.train(jaxrl.load_config(ROOT / "configs/quickstart.py", changes), tmp_path / "run")
     accuracies = [step["eval/accuracy"] for step in Folder(tmp_path / "run").evaluations]
-    print(accuracies)
     assert accuracies[0] < 0.1
     assert accuracies[-1] >= 0.9
 
@@ -103,6 +102,7 @@ def episode_options(folder, template):
 @pytest.mark.parametrize("template", [REWRITING, *slow(PLAIN)], ids=["rewriting", "plain"])
 def test_episodes_agree_with_the_trainer_and_resume_bit_for_bit(train, tmp_path, template):
     options = episode_options(tmp_path / "model", template) | CARRYING
+    options |= {"rollout__prompts_in_flight": 5, "rollout__max_staleness_updates": 7}
     options |= {"checkpoint__every_steps": 1, "checkpoint__keep": None}
     unbroken = helpers.train(tmp_path / "unbroken", **options)
     assert max(len(sample["turns"]) for sample in unbroken.samples) == 3
