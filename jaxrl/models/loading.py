@@ -154,14 +154,17 @@ class TrainedModel:
 class _CheckpointAsBase:
     """A run's checkpoint, with any adapter merged in, in the place of a model's tensor files."""
 
-    def __init__(
-        self, checkpoint: CheckpointRef, mesh_settings: MeshConfig, hosts: HostGroup
-    ) -> None:
+    def __init__(self, checkpoint: CheckpointRef, mesh_settings: MeshConfig, model: Model) -> None:
+        """`model` is the one that starts from the checkpoint."""
         config = checkpoint.state.config
         settings = dataclasses.replace(config.model, dtype="float32")
+        template = chat_template_path(settings)
+        if template and not locate(template).is_file():  # The new model may say where it went.
+            moved = model.settings.chat_template or template
+            settings = dataclasses.replace(settings, chat_template=moved)
         self._checkpoint = checkpoint
         self._trained = TrainedModel(
-            settings, mesh_settings, hosts, seed=config.run.seed, checkpoint=checkpoint
+            settings, mesh_settings, model.hosts, seed=config.run.seed, checkpoint=checkpoint
         )
 
     def fingerprint(self) -> str:
@@ -231,7 +234,7 @@ class _StartingFiles:
         if needs_base and not settings.random_weights:
             checkpoint = checkpoint_named_by(settings.path, model.hosts)
             if checkpoint:
-                self._base = _CheckpointAsBase(checkpoint, self._mesh_settings, model.hosts)
+                self._base = _CheckpointAsBase(checkpoint, self._mesh_settings, model)
             else:
                 revision = self.hub_commit.commit if self.hub_commit else None
                 folder = find_folder(settings.path, with_weights=True, revision=revision)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.checkpoint.ref import chat_template_path, first_model
+from jaxrl.checkpoint.ref import chat_template_path, first_model, has_long_rope
 from jaxrl.config.consistency import check_training
 from jaxrl.config.parse import updated
 from jaxrl.config.resolve import resolve
@@ -53,12 +53,14 @@ class Workload:
         self.config = config
         self.notes: list[str] = []
         folder = self._find_model(config.model)
-        self.spec = read_config(folder, long_rope=config.model.long_rope)
+        self.spec = read_config(folder, long_rope=has_long_rope(config.model))
         self._teacher: tuple[ModelConfig, ModelSpec] | None = None
         teacher_settings = build.teacher_settings(config)
         if teacher_settings:
             with build.about_the_teacher():
-                teacher_spec = read_config(self._find_model(teacher_settings))
+                teacher_spec = read_config(
+                    self._find_model(teacher_settings), long_rope=has_long_rope(teacher_settings)
+                )
             self._teacher = (teacher_settings, teacher_spec)
         self.limits = build.token_limits(config, self.spec)
         self._tokenizer = None

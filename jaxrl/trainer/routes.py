@@ -117,16 +117,16 @@ class PackedRoutes(NamedTuple):
         )
 
 
-def route_metrics(parts: Sequence[RouteCounts], replay_routing: bool) -> dict[str, float]:
+def route_metrics(parts: Sequence[RouteCounts]) -> dict[str, float]:
     """The metrics of a call, from the counts of its micro-batches.
 
-    The load is that of the most uneven layer. With replay turned off the sampler keeps no routes,
-    so the mismatch is unknown, and is left out.
+    The load is that of the most uneven layer. If nothing was replayed, the mismatch is unknown,
+    and is left out.
     """
     loads = np.sum([part.loads for part in parts], axis=0, dtype=np.int64)
     replayed = int(np.sum([part.replayed for part in parts], dtype=np.int64))
     mismatched = int(np.sum([part.mismatched for part in parts], dtype=np.int64))
     metrics = {LOAD_MAX: float(loads.max() / loads.mean())}
-    if replay_routing or replayed:
-        metrics[ROUTE_MISMATCH] = mismatched / max(1, replayed)
+    if replayed:
+        metrics[ROUTE_MISMATCH] = mismatched / replayed
     return metrics

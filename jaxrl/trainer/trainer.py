@@ -156,8 +156,7 @@ class Trainer:
         metrics: dict[str, Any] = merge_metrics(jax.device_get(metrics_by_batch))
         self._loss += metrics["loss"]
         if route_counts:
-            replay_routing = self.model.settings.replay_routing
-            metrics |= route_metrics(jax.device_get(route_counts), replay_routing)
+            metrics |= route_metrics(jax.device_get(route_counts))
         return metrics | ({"logprobs": logprobs} if return_logprobs else {})
 
     def optim_step(self, learning_rate: float | None = None) -> dict[str, float]:

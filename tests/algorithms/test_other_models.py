@@ -73,13 +73,13 @@ def test_only_the_policy_replays_the_samplers_routes(tmp_path, teacher):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("settings", "mismatch"),
-    [({"algorithm__name": "sft"}, 0), ({"model__replay_routing": False}, None)],
+    "settings",
+    [{"algorithm__name": "sft"}, {"model__replay_routing": False}],
     ids=["sft", "no replay"],
 )
-def test_without_routes_the_routers_own_load_is_logged(tmp_path, settings, mismatch):
+def test_without_routes_the_routers_own_load_is_logged(tmp_path, settings):
     engine = make_engine(tmp_path, **settings)
     _, metrics = engine.algorithm.update(engine.trainer, [make_group(None)])
     assert metrics["train/kl"] == pytest.approx(0, abs=1e-6)
     assert 1 < metrics["moe/load_max"] <= 4
-    assert metrics.get("moe/route_mismatch") == mismatch
+    assert "moe/route_mismatch" not in metrics

@@ -2,7 +2,10 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import jaxrl
@@ -42,6 +45,16 @@ def test_a_run_and_one_that_starts_from_it_use_the_template(run):
     assert model.decode(model.encode("1=")) == "991="
     sample = run.samples[0]
     assert model.decode(sample["prompt_tokens"]) == f"99{sample['prompt']}"
+
+
+def test_a_run_whose_template_has_moved_is_still_a_starting_model(run, options, tmp_path):
+    original = Path(options["model__chat_template"])
+    moved = shutil.move(original, tmp_path / "moved.jinja")
+    try:
+        params = jaxrl.load_model(run.path, chat_template=str(moved)).starting_params()
+    finally:
+        shutil.move(moved, original)
+    np.testing.assert_equal(jax.device_get(params), run.arrays())
 
 
 def test_a_resume_goes_by_the_files_content(run, options, train, tmp_path):
