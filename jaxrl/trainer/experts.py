@@ -48,9 +48,8 @@ def sharded_experts(
 
     def on_device(x: Array, routes: Array, weights: Array, gate_up: Array, down: Array) -> Array:
         matrices = (gathered(gate_up, gate_up_spec), gathered(down, down_spec))
-        flat = (array.reshape(-1, array.shape[-1]) for array in (x, routes, weights))
         run = _run_remotely if split_by else _run
-        return run(experts, *flat, matrices).reshape(x.shape)
+        return run(experts, _flat(x), _flat(routes), _flat(weights), matrices).reshape(x.shape)
 
     if mesh.size == 1:  # On a CPU, the gradient of a `shard_map` would be copied even then.
         return on_device(inputs.x, inputs.routes, inputs.weights, inputs.gate_up, inputs.down)
@@ -73,6 +72,10 @@ def sharded_experts(
         inputs.down.astype(inputs.x.dtype),
     )
     return constrain(mesh, y[:, :tokens], ("batch", None, None))
+
+
+def _flat(array: Array) -> Array:
+    return array.reshape(-1, array.shape[-1])
 
 
 def _axes(mesh: Mesh, entry: Any) -> list[str]:

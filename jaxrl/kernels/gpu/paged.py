@@ -152,7 +152,7 @@ def hopper_attention(
             )
 
         @pl.when(first_column == 0)
-        def _() -> None:
+        def _write_logsumexp() -> None:
             plgpu.copy_smem_to_gmem(logsumexp_smem.at[used_rows], logsumexp_ref.at[run, head])
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
