@@ -97,7 +97,7 @@ def delta_step(
         return jnp.where(jnp.expand_dims(is_live, range(1, new.ndim)), new, otherwise)
 
     window = jnp.concatenate([state.recent, inputs.mixed[:, None]], axis=1)
-    convolved = (window.astype(jnp.float32) * inputs.conv.astype(jnp.float32)).sum(axis=1)
+    convolved = _sum_of_steps(window.astype(jnp.float32) * inputs.conv.astype(jnp.float32))
     q, k, v = split_convolved(convolved, key_dim=old.keys.shape[-1], group=old.decay.shape[-1])
     own_decay = if_live(jnp.exp(inputs.log_decay), 1)
     decay = old.decay * own_decay
@@ -105,7 +105,7 @@ def delta_step(
 
     def times_state(x: Array, times_stored: Array) -> Array:
         scores = weights * (old.keys * x[:, None]).sum(axis=-1, keepdims=True)
-        return decay[..., None] * times_stored + (scores[..., None] * old.values).sum(axis=1)
+        return decay[..., None] * times_stored + _sum_of_steps(scores[..., None] * old.values)
 
     stored_q, stored_k = read(q, k)
     change = inputs.strength[..., None] * (v - times_state(k, stored_k))
@@ -136,6 +136,12 @@ def apply_changes(
     for key, value in zip(keys, values, strict=True):
         matrix += key[..., None, :, None] * value[..., None, :]
     return matrix
+
+
+def _sum_of_steps(x: Float[Array, "batch steps ..."]) -> Array:
+    """Written out, the sum is one elementwise kernel. XLA:CPU's reduction is far slower."""
+    first, *others = jnp.unstack(x, axis=1)
+    return sum(others, start=first)
 
 
 @jax.custom_jvp
