@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -81,7 +82,8 @@ def test_rewards_defined_in_a_notebook_score_the_samples(notebook_folder):
     run = Folder(notebook_folder / "whole")
     assert len(run.samples) == 16
     for sample in run.samples:
-        expected = sum(sample["tokens"]) % 5 / 5 + len(sample["completion"])
+        text = re.sub("<unk>|<s>", "", sample["completion"])  # TRL decodes no special token.
+        expected = sum(sample["tokens"]) % 5 / 5 + len(text)
         assert sample["reward"] == pytest.approx(expected)
     assert {"reward/reward/mean", "reward/lambda/mean"} <= run.metrics[0].keys()
 
