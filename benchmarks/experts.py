@@ -1,7 +1,6 @@
 """Time the forward and backward pass with 8 experts and with 64, of which 4 are active in both.
 
-python -m benchmarks.experts
-
+Run it as `python -m benchmarks.experts`.
 The model is otherwise the MoE of `random_models.py`, and the batch is that of a `short` step.
 """
 

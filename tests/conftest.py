@@ -46,6 +46,7 @@ def pytest_collection_modifyitems(items):
         "test_against_transformers.py",
         "test_episodes.py",
         "test_examples.py",
+        "test_families.py",
         "test_gpu_check.py",
         "test_hosts.py",
         "test_interruption.py",
