@@ -1,6 +1,6 @@
 """Qwen3 30B-A3B on a TPU v5p-128, with responses of up to 16k tokens, on maths problems.
 
-Give the rows with --config.data.train. docs/pods.md has this job's memory.
+Give the rows with --config.data.train. Check that it fits with `jaxrl plan`.
 """
 
 import jaxrl
