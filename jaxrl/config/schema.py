@@ -6,10 +6,14 @@ from typing import Any, Literal, NewType
 Paths = tuple[str, ...]
 Function = NewType("Function", str)
 """`file.py:function`, `module:function`, or a function from Python as a `GivenFunction`."""
+ToolFormatName = Literal[
+    "hermes", "llama3", "mistral", "phi4", "qwen3_xml", "glm45", "gemma4", "olmo3"
+]
 PROMPT_FIELD = "{prompt}"
 PATH_SETTINGS = (
     "model.path",
     "model.lora_path",
+    "model.chat_template",
     "algorithm.teacher_path",
     "data.train",
     "data.eval",
@@ -17,6 +21,7 @@ PATH_SETTINGS = (
 FUNCTION_SETTINGS = (
     "reward.functions",
     "rollout.agent",
+    "rollout.tool_format",
     "rollout.group_filter",
     "algorithm.advantage",
     "algorithm.surrogate",
@@ -72,7 +77,7 @@ class ModelConfig:
     )
     kernels: Literal["auto", "xla"] = setting(
         "auto",
-        "The attention kernels: `auto` takes the platform's own, and `xla` the plain reference.",
+        "The kernels: `auto` takes the platform's own, and `xla` the plain reference.",
     )
     remat: bool = setting(
         False, "Gradient checkpointing: recompute each layer in the backward pass, to save memory."
@@ -89,6 +94,17 @@ class ModelConfig:
     )
     lora_path: str | None = setting(
         None, "A PEFT adapter's folder to start from. The other `lora_` settings must match it."
+    )
+    replay_routing: bool = setting(
+        True, "In a mixture of experts, the trainer uses the experts that the sampler chose."
+    )
+    long_rope: bool = setting(
+        False,
+        "For a model with LongRoPE: use its long factors at all positions, and so its whole "
+        "context. By default it has its short factors, and its original context.",
+    )
+    chat_template: str | None = setting(
+        None, "A Jinja file that takes the place of the model's chat template."
     )
     template_arguments: dict[str, Any] | None = setting(
         None, "Passed to the chat template, such as `{'enable_thinking': False}` or `tools`."
@@ -231,6 +247,11 @@ class RolloutConfig:
     )
     endpoint: bool = setting(
         False, "Give each episode an OpenAI-compatible URL and key (extra `agents`)."
+    )
+    tool_format: ToolFormatName | Function | None = setting(
+        None,
+        "How the policy writes tool calls: a built-in name or `file.py:function`. By default it "
+        "is found from the chat template. See agents.md.",
     )
     max_turns: int = setting(
         16, "The most responses that the policy gives in an episode.", at_least=1, at_most=2000
@@ -498,6 +519,12 @@ class MeshConfig:
         1,
         "Tensor parallelism: the devices that split the heads, the MLP and the vocabulary.",
         at_least=-1,
+    )
+    expert: int = setting(
+        1,
+        "Expert parallelism: the devices that split a layer's experts in training. In all other "
+        "layers they act as `fsdp` does.",
+        at_least=1,
     )
     sampler_tensor: int | None = setting(
         None,

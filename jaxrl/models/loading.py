@@ -11,7 +11,13 @@ import jax
 
 from jaxrl.checkpoint import format_v1
 from jaxrl.checkpoint.manager import restore_items
-from jaxrl.checkpoint.ref import CheckpointRef, checkpoint_named_by, first_model
+from jaxrl.checkpoint.ref import (
+    CheckpointRef,
+    chat_template_path,
+    checkpoint_named_by,
+    first_model,
+    has_long_rope,
+)
 from jaxrl.checkpoint.state import Fingerprint, HubCommit, model_differences
 from jaxrl.config.keywords import parse_keywords, settings_of
 from jaxrl.config.schema import MeshConfig, ModelConfig
@@ -83,10 +89,10 @@ def open_model(
     hub_commit = choose_commit(settings, stored_commit, hosts)
     revision = hub_commit.commit if hub_commit else None
     folder = find_folder(path, with_weights=False, revision=revision)
-    spec = read_config(folder)
+    spec = read_config(folder, long_rope=has_long_rope(settings), commit=hub_commit)
     return Model(
         spec=spec,
-        vocabulary=read_tokenizer(folder, date, spec),
+        vocabulary=read_tokenizer(folder, date, spec, chat_template_path(settings)),
         settings=settings,
         mesh_settings=mesh_settings,
         devices=jax.devices(),
@@ -148,14 +154,17 @@ class TrainedModel:
 class _CheckpointAsBase:
     """A run's checkpoint, with any adapter merged in, in the place of a model's tensor files."""
 
-    def __init__(
-        self, checkpoint: CheckpointRef, mesh_settings: MeshConfig, hosts: HostGroup
-    ) -> None:
+    def __init__(self, checkpoint: CheckpointRef, mesh_settings: MeshConfig, model: Model) -> None:
+        """`model` is the one that starts from the checkpoint."""
         config = checkpoint.state.config
         settings = dataclasses.replace(config.model, dtype="float32")
+        template = chat_template_path(settings)
+        if template and not locate(template).is_file():  # The new model may say where it went.
+            moved = model.settings.chat_template or template
+            settings = dataclasses.replace(settings, chat_template=moved)
         self._checkpoint = checkpoint
         self._trained = TrainedModel(
-            settings, mesh_settings, hosts, seed=config.run.seed, checkpoint=checkpoint
+            settings, mesh_settings, model.hosts, seed=config.run.seed, checkpoint=checkpoint
         )
 
     def fingerprint(self) -> str:
@@ -199,7 +208,13 @@ class _StartingFiles:
         tensors = self._adapter if is_adapter else self._base
         if tensors is None:
             return model.network.random_params(abstract, model.seed)
-        return tensors.load(abstract)
+        if not isinstance(tensors, TensorFiles):
+            return tensors.load(abstract)
+        # An adapter's files may lack the projections that only stand in for a target.
+        fresh = {name: like for name, like in abstract.items() if name not in tensors}
+        stored = {name: like for name, like in abstract.items() if name in tensors}
+        params = tensors.load(stored) | model.network.random_params(fresh, model.seed)
+        return {name: params[name] for name in abstract}
 
     def fingerprint(self, model: Model) -> Fingerprint:
         self._open(model)
@@ -219,7 +234,7 @@ class _StartingFiles:
         if needs_base and not settings.random_weights:
             checkpoint = checkpoint_named_by(settings.path, model.hosts)
             if checkpoint:
-                self._base = _CheckpointAsBase(checkpoint, self._mesh_settings, model.hosts)
+                self._base = _CheckpointAsBase(checkpoint, self._mesh_settings, model)
             else:
                 revision = self.hub_commit.commit if self.hub_commit else None
                 folder = find_folder(settings.path, with_weights=True, revision=revision)

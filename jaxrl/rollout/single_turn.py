@@ -30,9 +30,12 @@ class SingleTurnRollout(SampledRollout):
         self._scorer = scorer
 
     def complete(self, draws: Sequence[Draw]) -> list[Group]:
-        return self.advance([Group(draw) for draw in draws], self._sampling.max_new_tokens)
+        groups = [Group(draw) for draw in draws]
+        return self.advance(groups, self._sampling.max_new_tokens, keeps_routes=False)
 
-    def advance(self, groups: Sequence[Group], tokens: int) -> list[Group]:
+    def advance(
+        self, groups: Sequence[Group], tokens: int, *, keeps_routes: bool = True
+    ) -> list[Group]:
         size = self._group_size
         draws = {index: group.draw for group in groups for index in group.draw.sample_indices(size)}
         samples = {sample.sample_index: sample for sample in all_trajectories(groups)}
@@ -42,6 +45,7 @@ class SingleTurnRollout(SampledRollout):
                 prompt=draw.prompt.tokens,
                 params=self._sampling,
                 reply=samples[index].tokens.tolist() if index in samples else (),
+                routes=samples[index].routes if index in samples else None,
                 budget=tokens,
                 group=draw.index,
             )
@@ -52,6 +56,8 @@ class SingleTurnRollout(SampledRollout):
         scoring.resume(samples.values())
         for outputs in self._sampler.generate(requests):
             grown = [_grown(samples.get(output.sample_index), output) for output in outputs]
+            if not keeps_routes:
+                grown = [sample.without_routes() for sample in grown]
             samples |= {sample.sample_index: sample for sample in grown}
             scoring.start(grown)
             self._hosts.check_interrupt()
@@ -73,6 +79,7 @@ def _grown(before: Trajectory | None, output: Output) -> Trajectory:
             tokens=output.tokens,
             fields=output.fields,
             stop_reason=output.stop_reason,
+            routes=output.routes,
         )
     grown = before.extended(output.tokens, output.fields)
-    return replace(grown, stop_reason=output.stop_reason, completion="")
+    return replace(grown, stop_reason=output.stop_reason, completion="", routes=output.routes)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxrl.checkpoint.ref import CheckpointRef, first_model
@@ -26,6 +26,8 @@ from jaxrl.storage.paths import Location, locate, matching_files, read_json
 
 _BASE_TRAIT = "starting weights"
 """The part of a model's stored fingerprint that stands for its parameters."""
+_READ_BY_EXPORT = ("model.path", "model.revision", "model.chat_template")
+"""They say where the run's files lie now."""
 
 
 class InferenceModel:
@@ -123,14 +125,15 @@ def export(
     *,
     dtype: str | None,
     as_adapter: bool,
+    warn: Callable[[str], None],
 ) -> None:
     """Write a checkpoint as a Hugging Face folder, reading only one file's parameters at a time."""
     stored = flatten(absolutize_paths(checkpoint.state.config))
     for name, value in flatten(config).items():
-        is_read = name in ("model.path", "model.revision") or name.startswith("mesh.")
+        is_read = name in _READ_BY_EXPORT or name.startswith("mesh.")
         if value != stored[name] and not is_read:
             raise InputError(
-                f"export reads no setting but model.path and model.revision, so not {name}; "
+                f"export reads no setting but {', '.join(_READ_BY_EXPORT)}, so not {name}; "
                 "see --help."
             )
     if as_adapter and not config.model.lora_rank:
@@ -141,7 +144,7 @@ def export(
     trained = TrainedModel(
         config.model, config.mesh, hosts, seed=config.run.seed, checkpoint=checkpoint
     )
-    export_model(trained.model, trained.read, output, dtype=dtype, as_adapter=as_adapter)
+    export_model(trained.model, trained.read, output, dtype=dtype, as_adapter=as_adapter, warn=warn)
 
 
 def _compute_type(checkpoint: CheckpointRef) -> str:

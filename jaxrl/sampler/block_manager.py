@@ -2,6 +2,7 @@
 
 It is pure bookkeeping. A page is found by a key that covers its tokens and all tokens before them,
 so a group's prompt, a common system prompt and an episode's history are shared in the same way.
+Where routes are kept, the "tokens" here are a `Sequence.content`, which covers their routes too.
 """
 
 import hashlib
@@ -84,6 +85,12 @@ class BlockManager:
             count = min(gaps)
         return count
 
+    def cached_tokens(self, tokens: array, digests: list[bytes]) -> int:
+        """How many of these tokens `allocate` would find."""
+        count = self.cached_pages(digests)
+        tail_tokens, _, _ = self._find_tail(tokens, digests, count)
+        return count * self._page_tokens + tail_tokens
+
     def allocate(self, tokens: array, length: int, spare_pages: int) -> Allocation | None:
         """Pages for `length` tokens that begin with `tokens`, if `spare_pages` then remain.
 
@@ -122,6 +129,14 @@ class BlockManager:
         self.grow(allocation, length)
         self._publish(allocation, tokens)
         return allocation
+
+    def forgo_copies(self, allocation: Allocation) -> None:
+        """Have the tokens of a new allocation's last page computed, and not copied."""
+        for source, _ in allocation.copies:
+            self._release(source)
+        allocation.cached_tokens -= allocation.copied_tokens
+        allocation.copies = []
+        allocation.copied_tokens = 0
 
     def settle(self, allocation: Allocation, position: int) -> None:
         """Let go of the pages that were copied from, and of those behind a sliding window.

@@ -18,6 +18,7 @@ def default_demand(model: Model, max_context_tokens: int | None, slots: int | No
     if max_context_tokens and max_context_tokens > context:
         raise InputError(
             f"max_context_tokens={max_context_tokens} exceeds the model's context of {context}."
+            f"{model.spec.context_advice}"
         )
     groups = _GROUPS_PER_CPU if platform(model.mesh) == "cpu" else _GROUPS_PER_ACCELERATOR
     moment_bytes = 2 * bytes_per_device(model.abstract_trained)
@@ -45,7 +46,7 @@ def build_runner(model: Model, demand: Demand, settings: RolloutConfig) -> Model
         held=model.abstract_params,
         mesh=mesh,
         dtype=model.dtype,
-        kernel=model.kernels.paged,
+        kernels=model.kernels,
         sizes=sizer.choose_sizes(mesh),
         distribution=model.distribution(temperature=1.0),  # each request brings its own
         truncation=demand.truncation,

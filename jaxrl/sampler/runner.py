@@ -18,16 +18,19 @@ from jaxtyping import Array, Bool, Int
 
 from jaxrl.distributed.mesh import platform, put_batch, replicated, sharding, true_precision
 from jaxrl.distributed.program import Program
-from jaxrl.kernels.backends import PagedKernel
+from jaxrl.kernels.backends import Kernels
+from jaxrl.kernels.delta import DeltaState
 from jaxrl.kernels.logprobs import Distribution
 from jaxrl.kernels.matmul import project
 from jaxrl.kernels.paged import PagedAttention
 from jaxrl.models.network import Network, Params
 from jaxrl.sampler import batches, kv_cache
-from jaxrl.sampler.attention import PagedLayers, attend
+from jaxrl.sampler.attention import PagedLayers
 from jaxrl.sampler.batches import CopyBatch, DecodeBatch, Dispatch, ExtendBatch
 from jaxrl.sampler.kv_cache import CacheSpec, KVCache
+from jaxrl.sampler.operations import SamplerCaches, SamplerOperations
 from jaxrl.sampler.params import Abstract, copied_params, sampler_params
+from jaxrl.sampler.recurrence import DecodingLayer, ExtendingLayer, finish_in_turn
 from jaxrl.sampler.sampling import RowParams, Truncation, choose_tokens
 from jaxrl.sampler.sizes import SamplerSizes
 
@@ -39,6 +42,8 @@ class DeviceState(NamedTuple):
     """What stays on the devices from one dispatch to the next."""
 
     cache: KVCache
+    states: list[DeltaState]
+    """The pool of each linear layer."""
     last_tokens: Int[Array, " slots"]
     """Of each row of the last decode batch; -1 if it has stopped."""
 
@@ -51,6 +56,25 @@ class Sampled(NamedTuple):
     stopped: Bool[Array, " batch"]
     fields: dict[str, Array]
     """By row and step, like `tokens`."""
+    routes: Int[Array, "batch steps routes"] | None
+    """The routers' choices for the token that each step read. None if no routes are kept."""
+
+
+class Results(NamedTuple):
+    """What the programs of one dispatch give."""
+
+    extended: list[Int[Array, "batch routes"] | None]
+    """The routers' choices in each `ExtendBatch`. None if no routes are kept."""
+    sampled: Sampled
+
+
+class _Pass(NamedTuple):
+    """What one forward pass gives."""
+
+    hidden: Array
+    cache: KVCache
+    linear: list[Any]
+    routes: Int[Array, "batch routes"] | None
 
 
 class ModelRunner:
@@ -62,7 +86,7 @@ class ModelRunner:
         held: Abstract,
         mesh: Mesh,
         dtype: str,
-        kernel: PagedKernel,
+        kernels: Kernels,
         sizes: SamplerSizes,
         distribution: Distribution,
         truncation: Truncation,
@@ -75,7 +99,7 @@ class ModelRunner:
         self.cache_spec = CacheSpec.of(network.spec, mesh.shape["tensor"], dtype)
         self._network = network
         self._dtype = dtype
-        self._kernel = kernel
+        self._kernels = kernels
         self._distribution = distribution
         self._stop_ids = stop_ids
         self._compiled: dict[Any, Any] = {}
@@ -84,7 +108,7 @@ class ModelRunner:
             return network.for_sampling(params, mesh, dtype)
 
         self._params = sampler_params(network, held, mesh, dtype)
-        self.copied_params = copied_params(self._params, held)
+        self.copied_params = copied_params(network, self._params, held, mesh)
         self._moved = {name: held[name] for name in self.copied_params}
         self._cast = jax.jit(cast_params, out_shardings=_shardings(self.copied_params))
 
@@ -92,9 +116,11 @@ class ModelRunner:
         slots = mesh.shape["replica"] * sizes.decode_widths[-1]
         cache: Any = self.cache_spec.abstract(mesh, sizes.pages, sizes.page_tokens)
         last_tokens: Any = jax.ShapeDtypeStruct((slots,), jnp.int32, sharding=self._by_replica)
-        self.abstract_state: Any = DeviceState(cache=cache, last_tokens=last_tokens)
+        state_slots = sizes.states.slots if sizes.states else 0
+        states = kv_cache.abstract_states(network.spec, mesh, state_slots, dtype)
+        self.abstract_state: Any = DeviceState(cache=cache, states=states, last_tokens=last_tokens)
         self._functions = {
-            ExtendBatch: self._jit(self._extend, results=None),
+            ExtendBatch: self._jit(self._extend, results=replicated(mesh)),
             CopyBatch: self._jit(self._copy_pages, results=None),
             DecodeBatch: self._jit(self._decode, results=replicated(mesh)),
         }
@@ -122,21 +148,27 @@ class ModelRunner:
         return params | jax.block_until_ready(self._cast(moved)) if moved else params
 
     def new_state(self) -> DeviceState:
-        cache, last_tokens = self.abstract_state
-        unwritten = self._kernel.takes_unwritten_pool
+        cache, states, last_tokens = self.abstract_state
+        unwritten = self._kernels.paged.takes_unwritten_pool
         return DeviceState(
             cache=[kv_cache.allocate(self.mesh, like, unwritten) for like in cache],
+            states=jax.tree.map(lambda like: kv_cache.allocate(self.mesh, like, unwritten), states),
             last_tokens=put_batch(self.mesh, np.zeros(last_tokens.shape, np.int32)),
         )
 
     def launch(
         self, params: Params, state: DeviceState, dispatch: Dispatch
-    ) -> tuple[DeviceState, Sampled]:
+    ) -> tuple[DeviceState, Results]:
         """Start the programs of a dispatch, and return without waiting for them."""
+        extended = []
         with jax.profiler.TraceAnnotation("prefill"):
-            for batch in (*dispatch.extends, *dispatch.copies):
-                state, _ = self._run(params, state, batch)
-        return self._run(params, state, dispatch.decode)
+            for chunk in dispatch.extends:
+                state, routes = self._run(params, state, chunk)
+                extended.append(routes)
+            for copies in dispatch.copies:
+                state, _ = self._run(params, state, copies)
+        state, sampled = self._run(params, state, dispatch.decode)
+        return state, Results(extended=extended, sampled=sampled)
 
     def _empty_batches(self) -> dict[str, Any]:
         sizes = self.sizes
@@ -186,27 +218,52 @@ class ModelRunner:
         kernel: PagedAttention,
         params: Params,
         cache: KVCache,
+        linear: list[Any],
         batch: ExtendBatch | DecodeBatch,
         tokens: Array,
         positions: Array,
-    ) -> tuple[Array, KVCache]:
+    ) -> _Pass:
+        """`linear` has the cache of each linear layer."""
         spec = self._network.spec
-        query_group = spec.num_attention_heads // self.cache_spec.kv_heads
-        layers = PagedLayers(
-            self.cache_spec, cache, batch.access, batch.positions, positions, query_group
+        layers = SamplerCaches(
+            paged=PagedLayers(self.cache_spec, cache, batch.access, batch.positions, positions),
+            linear=dict(zip(spec.linear_layers, linear, strict=True)),
         )
         transformer = self._network.bind(params)
-        paged = functools.partial(attend, kernel)
-        hidden = transformer(tokens, positions, paged, layers, dtype=self._dtype)
-        return hidden, layers.cache
+        operations = SamplerOperations(
+            spec=spec,
+            attention=kernel,
+            experts=self._kernels.experts,
+            tensor_shards=self.mesh.shape["tensor"],
+            is_live=positions >= 0,
+        )
+        sizes = self.sizes.routes
+        given = None
+        if sizes and batch.replay:
+            is_given = batch.replay.is_given & (positions == batch.positions)
+            given = jnp.where(is_given[:, None], batch.replay.routes.astype(jnp.int32), -1)
+            given = given.reshape(-1, sizes.layers, sizes.active)
+        output = transformer(tokens, positions, operations, layers, dtype=self._dtype, routes=given)
+        routes = None
+        if sizes and output.routes is not None:
+            routes = output.routes.reshape(-1, sizes.width).astype(sizes.dtype)
+        return _Pass(
+            hidden=output.hidden,
+            cache=layers.paged.cache,
+            linear=list(layers.linear.values()),
+            routes=routes,
+        )
 
     def _extend(
         self, params: Params, state: DeviceState, batch: ExtendBatch
-    ) -> tuple[DeviceState, None]:
-        _, cache = self._forward(
-            self._kernel.extend, params, state.cache, batch, batch.tokens, batch.positions
+    ) -> tuple[DeviceState, Array | None]:
+        kernel = self._kernels.paged.extend
+        linear = [ExtendingLayer(pool=pool, blocks=batch.states) for pool in state.states]
+        result = self._forward(
+            kernel, params, state.cache, linear, batch, batch.tokens, batch.positions
         )
-        return state._replace(cache=cache), None
+        states = [layer.pool for layer in result.linear]
+        return state._replace(cache=result.cache, states=states), result.routes
 
     def _copy_pages(
         self, params: Params, state: DeviceState, batch: CopyBatch
@@ -217,54 +274,66 @@ class ModelRunner:
     def _decode(
         self, params: Params, state: DeviceState, batch: DecodeBatch
     ) -> tuple[DeviceState, Sampled]:
-        Carry = tuple[Array, KVCache, Array, Sampled]
+        Carry = tuple[Array, tuple[KVCache, list[DecodingLayer]], Array, Sampled]
+        kernel = self._kernels.paged.decode
         head = self._network.bind(params).head
 
         def is_running(index: Array, tokens: Array) -> Array:
             return (index < batch.steps) & (tokens >= 0)
 
         def step(carry: Carry) -> Carry:
-            index, cache, tokens, sampled = carry
+            index, caches, tokens, sampled = carry
             running = is_running(index, tokens)
             positions = jnp.where(running, batch.positions + index, -1)
-            hidden, cache = self._forward(
-                self._kernel.decode, params, cache, batch, jnp.maximum(tokens, 0), positions
+            result = self._forward(
+                kernel, params, *caches, batch, jnp.maximum(tokens, 0), positions
             )
             choice = batch.params._replace(key_position=batch.params.key_position + index)
-            chosen, fields = self._choose(project(hidden, head, jnp.float32), choice)
+            chosen, fields = self._choose(project(result.hidden, head, jnp.float32), choice)
             stops = running & jnp.isin(chosen, jnp.array(self._stop_ids, jnp.int32))
+            routes = sampled.routes
             sampled = Sampled(
                 tokens=sampled.tokens.at[:, index].set(chosen),
                 counts=sampled.counts + running,
                 stopped=sampled.stopped | stops,
                 fields={n: sampled.fields[n].at[:, index].set(x) for n, x in fields.items()},
+                routes=None if routes is None else routes.at[:, index].set(result.routes),
             )
             return (
                 index + 1,
-                cache,
+                (result.cache, result.linear),
                 jnp.where(stops, -1, jnp.where(running, chosen, tokens)),
                 sampled,
             )
 
         steps = self.sizes.dispatch_steps
         width = len(batch.tokens)
+        routes = self.sizes.routes
         empty = Sampled(
             tokens=jnp.zeros((width, steps), jnp.int32),
             counts=jnp.zeros(width, jnp.int32),
             stopped=jnp.zeros(width, bool),
             fields={n: jnp.zeros((width, steps), jnp.float32) for n in _FIELDS},
+            routes=jnp.zeros((width, steps, routes.width), routes.dtype) if routes else None,
         )
         carried = state.last_tokens[batch.previous_rows]
         tokens = jnp.where(batch.previous_rows >= 0, carried, batch.tokens)
-        start = jnp.int32(0), state.cache, tokens, empty
+        on_cpu = platform(self.mesh) == "cpu"
+        linear = [DecodingLayer.start(pool, batch.states, steps, on_cpu) for pool in state.states]
+        start = jnp.int32(0), (state.cache, linear), tokens, empty
         # On a GPU the host would drive a loop that can end early. And where a loop has
         # collectives, all devices must make the same turns.
-        if platform(self.mesh) == "cpu" and self.mesh.shape["tensor"] == 1:
+        if on_cpu and self.mesh.shape["tensor"] == 1:
             end = jax.lax.while_loop(lambda c: is_running(c[0], c[2]).any(), step, start)
         else:
             end = jax.lax.fori_loop(0, steps, lambda _, carry: step(carry), start)
-        _, cache, tokens, sampled = end
-        return DeviceState(cache, state.last_tokens.at[:width].set(tokens)), sampled
+        _, (cache, linear), tokens, sampled = end
+        state = DeviceState(
+            cache=cache,
+            states=finish_in_turn(linear),
+            last_tokens=state.last_tokens.at[:width].set(tokens),
+        )
+        return state, sampled
 
     def _choose(self, logits: Array, params: RowParams) -> tuple[Array, dict[str, Array]]:
         """Choose tokens from logits of which this device may have only a part."""

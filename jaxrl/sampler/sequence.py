@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxrl.distributed.randomness import Purpose, root_key
+from jaxrl.sampler.route_tree import Branch, Routes
 from jaxrl.types import StopReason
 
 _POSITIONS_PER_CALL = 1 << 20
@@ -43,6 +44,8 @@ class Request:
     params: SamplingParams
     reply: Tokens[int] = ()
     """The tokens that a half-sampled reply has already."""
+    routes: np.ndarray | None = None
+    """The experts of the first positions of the prompt and the reply, which are then replayed."""
     budget: int | None = None
     """If set, the reply pauses after this many more tokens, and a later request goes on with it."""
     group: int | None = None
@@ -66,6 +69,8 @@ class Output:
     """Named arrays with an entry for each token, as in a `Trajectory`."""
     stop_reason: StopReason | None
     """None if the reply is not finished."""
+    routes: np.ndarray | None = None
+    """In a request's last output, the experts of all its positions, as in a `Completion`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +85,23 @@ class Completion:
     """The response as text, without the stop token."""
     stop_reason: StopReason
     """`stop` for a stop token or a stop string, and `length` for the limit on tokens."""
+    routes: np.ndarray | None = None
+    """The experts of the prompt's and the response's tokens, but for the last, which is not read.
+
+    The shape is [positions, expert layers, active experts]. It is None for a dense model, and
+    without `model.replay_routing`.
+    """
 
 
 class Sequence:
     """A request from its submission to its last output."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, given_routes: Routes | None) -> None:
         self.request = request
+        self.given_routes = given_routes
+        """The request's routes as flat rows, perhaps none. None if the sampler keeps no routes."""
+        self.branch: Branch | None = None
+        """Its place in its replica's route tree, from its first admission on."""
         self.tokens = array("i", request.prompt)
         self.tokens.extend(request.reply)
         self.start = len(self.tokens)
@@ -118,12 +133,21 @@ class Sequence:
         """The most tokens that later dispatches can add."""
         return self.goal - len(self.tokens) - self.in_flight
 
+    def content(self) -> array:
+        """What its pages and states are found by: a number for each token."""
+        return self.tokens if self.branch is None else self.branch.content(self.tokens)
+
     def append(self, tokens: list[int], fields: Mapping[str, np.ndarray]) -> None:
         self.tokens.extend(tokens)
         for name, values in fields.items():
             self._fields.setdefault(name, bytearray()).extend(values.tobytes())
 
-    def take_output(self, stop_reason: StopReason | None, like: Mapping[str, np.ndarray]) -> Output:
+    def take_output(
+        self,
+        stop_reason: StopReason | None,
+        like: Mapping[str, np.ndarray],
+        routes: np.ndarray | None,
+    ) -> Output:
         """Hand over the new tokens. `like` gives each field's type and its shape for a token."""
         fields = {
             name: np.frombuffer(self._fields.pop(name), values.dtype).reshape(-1, *values.shape[1:])
@@ -136,4 +160,5 @@ class Sequence:
             tokens=tokens,
             fields=fields,
             stop_reason=stop_reason,
+            routes=routes,
         )

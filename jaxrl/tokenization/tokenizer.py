@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template as one object: prompts in, ids out."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -11,6 +12,7 @@ from jaxrl.errors import InputError
 from jaxrl.storage.paths import read_json
 from jaxrl.tokenization.chat import ChatTemplate
 from jaxrl.tokenization.codecs import Codec, JsonCodec, SentencePieceCodec
+from jaxrl.tokenization.turn_ends import find_call_end, find_reply_end
 from jaxrl.types import Messages
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -22,8 +24,11 @@ _TOKENS_PER_CUT = 64
 class Tokenizer:
     """A model's tokenizer, chat template and stop tokens."""
 
-    def __init__(self, folder: Path, today: date) -> None:
-        """Read a Hugging Face folder. `today` is the date that the chat template sees."""
+    def __init__(self, folder: Path, today: date, chat_template: str | None = None) -> None:
+        """Read a Hugging Face folder. `today` is the date that the chat template sees.
+
+        `chat_template` is the source of a template that replaces all of the folder's.
+        """
         settings = read_json(folder / "special_tokens_map.json")
         settings |= read_json(folder / "tokenizer_config.json")
         added = read_json(folder / "added_tokens.json").items()
@@ -50,19 +55,34 @@ class Tokenizer:
         """Those of them that control the model."""
         self.without_embedding: list[str] = []
 
-        source, tool_source = _template_sources(folder, settings)
+        config = read_json(folder / "config.json")
+        text_config = config.get("text_config") or {}
+        if text_config and not settings.get("chat_template"):  # Only its processor may have one.
+            processor = read_json(folder / "chat_template.json")
+            settings["chat_template"] = processor.get("chat_template")
+        self.replacement_template = chat_template
+        source, tool_source = (
+            (chat_template, None) if chat_template else _template_sources(folder, settings)
+        )
         self.template_source = (source or "") + (tool_source or "")
         self._template = ChatTemplate(source, special, today) if source else None
         self._tool_template = ChatTemplate(tool_source, special, today) if tool_source else None
 
         stops = {self._codec.eos}
-        for name in ("config.json", "generation_config.json"):
-            listed = read_json(folder / name).get("eos_token_id")
+        for described in (config, text_config, read_json(folder / "generation_config.json")):
+            listed = described.get("eos_token_id")
             stops.update(listed if isinstance(listed, list) else [listed])
+        self.listed_stop_ids = tuple(sorted(i for i in stops if i is not None))
+        """The stop tokens that the model's files name."""
+        self.call_end_id = find_call_end(self.template_source, self.added_tokens)
+        stops.add(self.call_end_id)
+        if chat_template:  # A base model's files do not know how this template ends a turn.
+            stops.add(self.reply_end_id)
         self.stop_ids = tuple(sorted(i for i in stops if i is not None))
-        self.eos_id = next((i for i in (self._codec.eos, *self.stop_ids) if i is not None), None)
+        ends = (self._codec.eos, *self.listed_stop_ids, *self.stop_ids)
+        self.eos_id = next((i for i in ends if i is not None), None)
         # Checkpoints store this fingerprint, so what goes into it must not change.
-        identity = json.dumps([source, self.stop_ids, self._codec.start]).encode()
+        identity = json.dumps([source, self.listed_stop_ids, self._codec.start]).encode()
         identity += "".join([tool_source or "", *self._codec.extra]).encode()
         self.fingerprint = hashlib.sha256(file.read_bytes() + identity).hexdigest()
 
@@ -82,6 +102,11 @@ class Tokenizer:
     def has_template(self) -> bool:
         return self._template is not None
 
+    @functools.cached_property
+    def reply_end_id(self) -> int | None:
+        """The special token that the template writes after a reply. GLM's opens the next turn."""
+        return find_reply_end(self.render, self.special_tokens)
+
     def render(self, prompt: str | Messages, arguments: Mapping[str, Any] | None = None) -> str:
         """The text that the model reads. A string is a user's message if there is a template.
 
@@ -92,6 +117,7 @@ class Tokenizer:
                 return self._checked(prompt)
             raise InputError("the prompt is a list of messages, but the model has no chat template")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        _refuse_media(messages)
         arguments = arguments or {}
         template = self._template
         if self._tool_template and arguments.get("tools") is not None:
@@ -149,6 +175,16 @@ class Tokenizer:
         """The text of sampled tokens, without its stop token and without the `skipped` ids."""
         said = tokens[:-1] if tokens[-1] in self.stop_ids else tokens
         return self.decode([token for token in said if token not in skipped] if skipped else said)
+
+
+def _refuse_media(messages: Messages) -> None:
+    """A multimodal model's template would write a token for an image that the model never sees."""
+    for message in messages:
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            kind = part.get("type") if isinstance(part, dict) else None
+            if isinstance(kind, str) and any(word in kind for word in ("image", "video", "audio")):
+                raise InputError(f"the prompt has a part of type {kind!r:.40}; only text is read")
 
 
 def _template_sources(folder: Path, settings: dict[str, Any]) -> tuple[str | None, str | None]:

@@ -1,20 +1,43 @@
 """What the trainer runs on the devices: a packed micro-batch, forward and backward."""
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxrl.distributed.mesh import batch_shards, constrain, replicated, sharding, true_precision
-from jaxrl.kernels.attention import AttentionOptions, PrefixMask
+from jaxrl.distributed.mesh import batch_shards, constrain, replicated, true_precision
 from jaxrl.kernels.backends import Kernels
 from jaxrl.kernels.logprobs import Distribution, target_logprobs
 from jaxrl.models.network import Network, Params
+from jaxrl.models.transformer import AllRoutes
 from jaxrl.trainer.batch import MicroBatch
 from jaxrl.trainer.loss import LossInputs, Metrics, PerToken, TracedLoss
+from jaxrl.trainer.operations import TrainerOperations
+from jaxrl.trainer.routes import RouteCounts
+from jaxrl.trainer.scanning import LayerScan
 from jaxrl.trainer.sizes import BatchShape
+
+
+class _Result(NamedTuple):
+    """What a forward pass gives."""
+
+    logprobs: PerToken
+    """The log-probability of each target that has a loss; else 0, like `entropy`."""
+    entropy: PerToken
+    own_routes: AllRoutes | None
+    handed_on: Params
+    """See `scanning.py`."""
+
+
+class Report(NamedTuple):
+    """What a backward pass gives beside the gradient."""
+
+    metrics: Metrics
+    logprobs: PerToken
+    route_counts: RouteCounts | None
 
 
 class TrainerPrograms:
@@ -46,8 +69,7 @@ class TrainerPrograms:
 
         def forward_only(shape: BatchShape, params: Params, batch: MicroBatch) -> PerToken:
             with true_precision(mesh, dtype):
-                logprobs, _ = self._forward(shape, params, batch, with_entropy=False)
-            return logprobs
+                return self._forward(shape, params, batch, with_entropy=False).logprobs
 
         by_param = network.only_trained(network.shardings(mesh))
         everywhere = replicated(mesh)
@@ -55,7 +77,7 @@ class TrainerPrograms:
         self.logprobs = jax.jit(forward_only, out_shardings=everywhere, static_argnums=0)
         self.accumulate = jax.jit(
             self._accumulate,
-            out_shardings=(by_param, everywhere, everywhere),
+            out_shardings=(by_param, everywhere),
             static_argnums=0,
             donate_argnums=2,
         )
@@ -67,30 +89,44 @@ class TrainerPrograms:
         gradients: Params,
         batch: MicroBatch,
         loss: TracedLoss,
-    ) -> tuple[Params, Metrics, PerToken]:
-        """Add a micro-batch's gradient to `gradients`. Also give its metrics and its logprobs."""
+    ) -> tuple[Params, Report]:
+        """Add a micro-batch's gradient to `gradients`."""
 
-        def total_loss(trained: Params) -> tuple[Array, tuple[Metrics, PerToken]]:
-            logprobs, entropy = self._forward(shape, params | trained, batch, loss.uses_entropy)
+        def total_loss(trained: Params) -> tuple[Any, Report]:
+            result = self._forward(shape, params | trained, batch, loss.uses_entropy)
             inputs = LossInputs(
-                logprobs=logprobs,
-                entropy=entropy,
+                logprobs=result.logprobs,
+                entropy=result.entropy,
                 segment=batch.segment,
                 loss_mask=batch.loss_mask,
                 fields=batch.fields,
             )
             metrics = loss(inputs)
-            return metrics["loss"], (metrics, logprobs)
+            counts = None
+            if batch.routes is not None:
+                experts = self._network.spec.experts
+                assert experts is not None
+                assert result.own_routes is not None
+                counts = batch.routes.tally(result.own_routes, experts.count)
+            report = Report(metrics=metrics, logprobs=result.logprobs, route_counts=counts)
+            return (metrics["loss"], result.handed_on), report
 
         with true_precision(self._mesh, self._dtype):
             trained = self._network.only_trained(params)
-            added, (metrics, logprobs) = jax.grad(total_loss, has_aux=True)(trained)
-        return jax.tree.map(jnp.add, gradients, added), metrics, logprobs
+            outputs, pull_back, report = jax.vjp(total_loss, trained, has_aux=True)
+            total, handed_on = outputs
+            # The scan adds to these sums itself, a layer at a time.
+            earlier_sums = {name: gradients[name] for name in handed_on}
+            (found,) = pull_back((jnp.ones_like(total), earlier_sums))
+        sums = {
+            name: gradient if name in handed_on else gradients[name] + gradient
+            for name, gradient in found.items()
+        }
+        return sums, report
 
     def _forward(
         self, shape: BatchShape, params: Params, batch: MicroBatch, with_entropy: bool
-    ) -> tuple[PerToken, PerToken]:
-        """The log-probability of each target that has a loss, and the entropy there; else 0."""
+    ) -> _Result:
         place = functools.partial(constrain, self._mesh)
         shards = batch_shards(self._mesh)
 
@@ -99,50 +135,41 @@ class TrainerPrograms:
             return place(x, ("batch", *[None] * (x.ndim - 1)))
 
         transformer = self._network.bind(params)
-        hidden = transformer(
-            batch.tokens,
-            batch.positions,
-            functools.partial(self._attend, shape, batch),
+        operations = TrainerOperations(
+            spec=transformer.spec, mesh=self._mesh, kernels=self._kernels, shape=shape, batch=batch
+        )
+        scan = LayerScan(
+            network=self._network,
+            params=params,
+            mesh=self._mesh,
             dtype=self._dtype,
             remat=self._remat,
-            scan=shape.scan_layers,
-            constrain=place,
+            stacks=shape.stack_layers,
+        )
+        output = transformer(
+            batch.tokens,
+            batch.positions,
+            operations,
+            dtype=self._dtype,
+            routes=None if batch.routes is None else batch.routes.to_replay(),
+            remat=self._remat,
+            scan=scan if shape.scan_layers else None,
         )
         # Each shard has the head, so that it is gathered once and its gradient is reduced once.
         head = transformer.head.astype(self._dtype)
         heads = jnp.broadcast_to(head, (shards, *head.shape))
         logprobs, entropy = target_logprobs(
             self._distribution,
-            by_shard(hidden),
+            by_shard(output.hidden),
             place(heads, ("batch", "vocab", None)),
             by_shard(batch.targets),
             by_shard(batch.loss_mask),
             chunk_tokens=shape.head_chunk_tokens,
             with_entropy=with_entropy,
         )
-        return logprobs.reshape(batch.tokens.shape), entropy.reshape(batch.tokens.shape)
-
-    def _attend(
-        self,
-        shape: BatchShape,
-        batch: MicroBatch,
-        q: Array,
-        k: Array,
-        v: Array,
-        cache: None,
-        options: AttentionOptions,
-    ) -> tuple[Array, None]:
-        """Attention in packed rows: a token sees its prompt and its own response, and no other."""
-        kv_heads = self._network.spec.split_kv_heads(self._mesh.shape["tensor"])
-        k = jnp.repeat(k, kv_heads // k.shape[2], axis=2)
-        v = jnp.repeat(v, kv_heads // v.shape[2], axis=2)
-        options = options.within(shape.longest_sample)
-        by_head = sharding(self._mesh, q.shape, ("batch", None, "heads", None)).spec
-        per_device = jax.shard_map(
-            lambda q, k, v, mask: self._kernels.packed_attention(q, k, v, mask, options),
-            mesh=self._mesh,
-            in_specs=(by_head, by_head, by_head, PartitionSpec(by_head[0])),
-            out_specs=by_head,
-            check_vma=False,
+        return _Result(
+            logprobs=logprobs.reshape(batch.tokens.shape),
+            entropy=entropy.reshape(batch.tokens.shape),
+            own_routes=output.routes,
+            handed_on=scan.handed_on,
         )
-        return per_device(q, k, v, PrefixMask(segment=batch.segment, parent=batch.parent)), None

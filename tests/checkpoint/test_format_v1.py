@@ -11,11 +11,12 @@ import pytest
 
 import jaxrl
 from jaxrl.checkpoint import format_v1
+from jaxrl.checkpoint.carried_routes import CarriedRoutes
 from jaxrl.checkpoint.manager import read_state
 from jaxrl.checkpoint.state import model_differences
 from jaxrl.models.layers import Lora
 from jaxrl.models.rope import RopeScaling
-from jaxrl.models.spec import ModelSpec
+from jaxrl.models.spec import DeltaNetSpec, ExpertsSpec, ModelSpec
 from jaxrl.types import CollectorState, Draw, Group, Ledger, Prompt, Score, Trajectory, Turn
 from tests import fakes, helpers
 
@@ -25,11 +26,20 @@ STORED = helpers.ROOT / "tests" / "stored"
 KINDS = ["carried_groups", "unfinished_episode", "lora", "custom_optimizer", "sft"]
 # The settings that are newer than the stored runs.
 ADDED_SETTINGS = [
+    "mesh.expert",
+    "model.chat_template",
+    "model.long_rope",
+    "model.replay_routing",
     "model.revision",
     "reward.arguments",
     "rollout.cache_tokens_per_replica",
     "rollout.limit_reward",
+    "rollout.tool_format",
 ]
+PARTS = {
+    "delta_net": DeltaNetSpec(key_heads=1, value_heads=2, key_dim=3, value_dim=4, conv_width=5),
+    "experts": ExpertsSpec(count=4, active=2, size=8, renormalizes=True),
+}
 
 
 def field_names(kind):
@@ -58,9 +68,10 @@ def test_each_field_of_a_model_is_stored_and_a_change_to_it_is_noticed(model, ki
         changed = {name if kind is RopeScaling else "factor": 77}
         other.spec = replace(model.spec, rope_scaling=replace(model.spec.rope_scaling, **changed))
     else:
-        other.spec = replace(model.spec, **{name: 77})
+        other.spec = replace(model.spec, **{name: PARTS.get(name, 77)})
     (difference,) = model_differences(fingerprint(model), fingerprint(other))
     assert name in difference
+    assert len(model_differences(fingerprint(other), fingerprint(model))) == 1
 
 
 def key_paths(stored, prefix=""):
@@ -111,7 +122,9 @@ def through_json(stored):
 def test_a_stored_state_is_written_again_as_it_was_read(kind):
     stored = stored_state(kind)
     state = format_v1.decode_run(stored)
-    collector = format_v1.encode_collector(format_v1.decode_collector(state.collector, draw))
+    collector = format_v1.encode_collector(
+        format_v1.decode_collector(state.collector, draw), CarriedRoutes()
+    )
     written = through_json(format_v1.encode_run(replace(state, collector=collector)))
     drawn = stored["collector"].pop("stream")["drawn"]
     stored["collector"]["prompt_source"] = {"next_index": drawn}
@@ -140,8 +153,9 @@ def sample(index, tokens, **others):
     return Trajectory(sample_index=index, tokens=tokens, fields=fields, **others)
 
 
+ROUTES = np.arange(24, dtype=np.uint8).reshape(4, 3, 2)
 TURNS = (
-    Turn([1, 3, 4], [5, 2], observation="a", completion="b"),
+    Turn([1, 3, 4], [5, 2], observation="a", completion="b", routes=ROUTES),
     Turn([1, 3, 4, 5, 2, 6], [7], "length", observation="it continues", completion="é"),
     Turn([1, 3, 9], [8, 2], observation="the template rewrote the past"),
     Turn([1, 3], [], None, observation="it is shorter, and still open"),
@@ -149,7 +163,7 @@ TURNS = (
 ANSWERS = (
     sample(0, [2**31 - 1, 2], stop_reason="stop", completion="é", score=Score(0.1, (1.0, -0.9))),
     sample(1, [3, 4], stop_reason="length", score=Score(None, failure="it raised")),
-    sample(2, [5], stop_reason=None),
+    sample(2, [5], stop_reason=None, routes=ROUTES[1:2]),
 )
 EPISODES = (
     sample(0, [5, 2, 7], stop_reason="length", turns=TURNS[:2], is_episode=True, score=Score(1.0)),
@@ -166,7 +180,9 @@ def test_carried_groups_come_back_bit_for_bit_and_in_their_order(samples):
         ready=(Group(draw(9), samples[:2]), Group(draw(7), samples[:1])),
         running=(Group(draw(8), samples), Group(draw(13))),
     )
-    restored = format_v1.decode_collector(through_json(format_v1.encode_collector(state)), draw)
+    routes = CarriedRoutes()
+    stored = through_json(format_v1.encode_collector(state, routes))
+    restored = format_v1.decode_collector(stored, draw, routes.joined())
     np.testing.assert_equal(dataclasses.asdict(restored), dataclasses.asdict(state))
     for before, after in zip(samples, restored.running[0].trajectories, strict=True):
         assert after.tokens.dtype == before.tokens.dtype
@@ -176,5 +192,5 @@ def test_carried_groups_come_back_bit_for_bit_and_in_their_order(samples):
 
 def test_a_turn_does_not_store_again_what_it_shares_with_the_turn_before():
     state = CollectorState(source_state={}, running=(Group(draw(0), EPISODES[2:]),))
-    (episode,) = format_v1.encode_collector(state)["running"][0]["responses"]
+    (episode,) = format_v1.encode_collector(state, CarriedRoutes())["running"][0]["responses"]
     assert [turn["shared_tokens"] for turn in episode["turns"]] == [0, 5, 2, 2]

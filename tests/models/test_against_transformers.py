@@ -1,5 +1,5 @@
-import copy
-import json
+"""From a model's files through the sampler and the trainer to its export, against transformers."""
+
 import shutil
 
 import numpy as np
@@ -7,71 +7,27 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import main
-from jaxrl.models.spec import read_spec
 from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sequence import Request
-from jaxrl.storage.paths import locate
 from tests import helpers
+from tests.models import saved
+from tests.models.saved import load, slow_but
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-
-STRETCHED = {"rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 32}
-LLAMA3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-QWEN = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
-GEMMA = {"sliding_window": 5, "head_dim": 6, "query_pre_attn_scalar": 11}
-MODELS = {
-    "llama2": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
-    "llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
-    "mistral": ("mistral", {"sliding_window": 5, "head_dim": 6}),
-    "qwen2": (
-        "qwen2",
-        QWEN | {"rope_parameters": STRETCHED | {"rope_type": "yarn", "beta_fast": 2}},
-    ),
-    "qwen3": ("qwen3", {"head_dim": 6, "tie_word_embeddings": True}),
-    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
-    "gemma3": (
-        "gemma3_text",
-        GEMMA
-        | {"num_key_value_heads": 1, "sliding_window_pattern": 2}
-        | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rope_local_base_freq": 50.0},
-    ),
-}
 TEXTS = ["12=", "9182736450" * 14]
+PLAIN = ["llama2", "llama3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3"]
+"""The families with Llama's projections. tests/sampler and tests/trainer go through all others."""
+MIXED = ["phi3", "glm4_moe", "wrapped_qwen3_5_moe", "wrapped_gemma4"]
+"""Together they have each other kind of projection and of file."""
 
 
 def save_tiny(name, folder):
-    torch.manual_seed(0)
-    kind, options = MODELS[name]
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 14}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    config = transformers.AutoConfig.for_model(kind, **sizes | heads | options)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for weight in model.parameters():
-        weight.data += 0.2 * torch.randn_like(weight)
-    model.save_pretrained(folder, max_shard_size="20KB")
-    shutil.copy(locate("example:reverse/tokenizer.model"), folder)
-    return {"model__path": folder, "model__random_weights": False}
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_config_saved_with_all_defaults_is_the_same_model(name):
-    kind, options = MODELS[name]
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(options))
-    whole, short = (json.loads(config.to_json_string(use_diff=diff)) for diff in (False, True))
-    assert "id2label" in whole.keys() - short.keys()
-    assert read_spec(whole, "whole") == read_spec(short, "short")
-
-
-def load(folder):
-    options = {"dtype": torch.float32, "attn_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    return saved.save(saved.in_transformers(name), folder)
 
 
 def logprobs(model, prompt, tokens):
-    with torch.no_grad():
-        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-    return logits.log_softmax(-1)[range(len(tokens)), tokens].numpy()
+    with saved.torch.no_grad():
+        every = saved.their_logprobs(model, prompt + tokens)[len(prompt) - 1 : -1]
+    return every[range(len(tokens)), tokens].numpy()
 
 
 def largest_errors(theirs, texts, devices=1, **settings):
@@ -93,23 +49,19 @@ def largest_errors(theirs, texts, devices=1, **settings):
     return np.abs(sampled - expected).max(), np.abs(trained - expected).max()
 
 
-def slow_but(*quick):
-    return [pytest.param(n, marks=[] if n in quick else pytest.mark.slow) for n in MODELS]
-
-
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_but(*PLAIN, among=[*PLAIN, *saved.WRAPPED]))
 def test_a_family_gives_transformers_logprobs(tmp_path, name):
     settings = save_tiny(name, tmp_path)
     assert max(largest_errors(load(tmp_path), TEXTS, **settings)) < 1e-4
 
 
-@pytest.mark.parametrize("name", slow_but("llama2", "gemma3"))
+@pytest.mark.parametrize("name", slow_but("llama2", "gemma3", among=PLAIN))
 def test_a_family_gives_them_on_a_tensor_parallel_mesh(tmp_path, name):
     settings = save_tiny(name, tmp_path) | {"devices": 4, "mesh__tensor": 2}
     assert max(largest_errors(load(tmp_path), TEXTS, **settings)) < 1e-4
 
 
-@pytest.mark.parametrize("name", slow_but("gemma2"))
+@pytest.mark.parametrize("name", slow_but("gemma2", among=PLAIN))
 def test_a_rebuilt_cache_gives_them_too(tmp_path, name):
     config = helpers.config(rollout__max_new_tokens=40, **save_tiny(name, tmp_path))
     model = helpers.model(config)
@@ -141,7 +93,7 @@ def largest_gap(model, samples):
     return max(np.abs(gap).max() for gap in gaps)
 
 
-@pytest.mark.parametrize("name", slow_but("llama3"))
+@pytest.mark.parametrize("name", slow_but("llama3", among=[*PLAIN, *MIXED]))
 def test_transformers_loads_the_updated_policy_from_an_export(train, tmp_path, monkeypatch, name):
     monkeypatch.setattr("jaxrl.models.hf.export.SHARD_BYTES", 20_000)
     samples = train_and_export(train, tmp_path / "out", **save_tiny(name, tmp_path / "start"))
@@ -150,31 +102,24 @@ def test_transformers_loads_the_updated_policy_from_an_export(train, tmp_path, m
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 2
 
 
-def test_lora_exports_merged_and_as_an_adapter_that_peft_and_jaxrl_load(train, tmp_path):
+@pytest.mark.parametrize("name", slow_but("qwen2", among=["qwen2", "qwen3_next", *MIXED]))
+def test_lora_exports_merged_and_as_an_adapter_that_peft_and_jaxrl_load(train, tmp_path, name):
     peft = pytest.importorskip("peft")
-    settings = save_tiny("qwen2", tmp_path / "start") | {"model__lora_rank": 3}
+    settings = save_tiny(name, tmp_path / "start") | {"model__lora_rank": 3}
     samples = train_and_export(train, tmp_path / "adapter", "--adapter", **settings)
     adapted = peft.PeftModel.from_pretrained(load(tmp_path / "start"), tmp_path / "adapter")
-    assert largest_gap(adapted, samples) < 1e-5
+    tolerance = 1e-4 if "gemma4" in name else 1e-5  # Its unscaled attention magnifies rounding.
+    assert largest_gap(adapted, samples) < tolerance
     assert largest_gap(load(tmp_path / "start"), samples) > 1e-2
 
     shutil.rmtree(tmp_path / "run" / "checkpoints" / "2")
     assert main.run(["export", f"--workdir={tmp_path}/run", f"--output={tmp_path}/merged"]) == 0
-    assert largest_gap(load(tmp_path / "merged"), samples) < 1e-5
+    assert largest_gap(load(tmp_path / "merged"), samples) < tolerance
 
     adapted.save_pretrained(tmp_path / "by peft")
-    settings |= {"model__lora_path": tmp_path / "by peft", "devices": 4, "mesh__tensor": 4}
+    tensor = 2 if "qwen3" in name else 4  # The delta nets have two key heads.
+    settings |= {"model__lora_path": tmp_path / "by peft", "devices": 4, "mesh__tensor": tensor}
     assert max(largest_errors(adapted, TEXTS, **settings)) < 1e-4
-
-
-@pytest.mark.parametrize(
-    "folder", sorted(locate("example:shapes").glob("*/*")), ids=lambda f: f.name
-)
-def test_a_published_config_reads_alike_once_transformers_5_has_rewritten_it(folder, tmp_path):
-    transformers.AutoConfig.from_pretrained(folder).save_pretrained(tmp_path)
-    old, new = (json.loads((f / "config.json").read_text()) for f in (folder, tmp_path))
-    assert "rope_parameters" in new.keys() - old.keys()
-    assert read_spec(old, "old") == read_spec(new, "new")
 
 
 def test_smollm2_gives_transformers_logprobs(smollm2):

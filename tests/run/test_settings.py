@@ -26,6 +26,7 @@ from jaxrl.trainer.loss import Outputs
 from jaxrl.trainer.sequence import TrainSequence
 from tests import fakes, helpers, hub_stand_in
 from tests.helpers import agent, reward
+from tests.models import tiny
 
 pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
@@ -82,6 +83,10 @@ def layout(changes, _):
         )
 
 
+def layout_of_experts(changes, folder):
+    return layout(changes | tiny.save_config("qwen3_moe", folder), folder)
+
+
 def trained_shapes(changes, _):
     with built(changes) as parts:
         return {name: x.shape for name, x in parts.engine.trainer.model.abstract_trained.items()}
@@ -118,6 +123,10 @@ def logprobs(changes, _):
         trainer = parts.engine.trainer
         sequence = TrainSequence(prompt_tokens=[1, 3], tokens=[4, 5, 6])
         return trainer.forward([sequence], noise(trainer.model.abstract_params))[0].tolist()
+
+
+def phi3_logprobs(changes, folder):
+    return logprobs(changes | tiny.save_config("phi3", folder), folder)
 
 
 def recomputes_layers(changes, _):
@@ -205,6 +214,8 @@ CASES = {
     "model.lora_alpha": Case(logprobs, 1, LORA),
     "model.lora_targets": Case(trained_shapes, ["q_proj"], LORA),
     "model.lora_path": Case(starting_params, "files/adapter", LORA),
+    "model.long_rope": Case(phi3_logprobs, True),
+    "model.chat_template": Case(prompts, "files/chat/chat_template.jinja"),
     "model.template_arguments": Case(prompts, {"mark": 9}, CHAT),
     "data.train": Case(prompts, "example:reverse/train.jsonl"),
     "data.eval": Case(fake_run, None, RUN),
@@ -231,6 +242,7 @@ CASES = {
     "rollout.group_filter": Case(fake_run, helpers.own("keep_odd_draws"), RUN),
     "rollout.max_refills": Case(fake_run, 0, BAD_ROWS),
     "rollout.agent": Case(fake_run, agent("once")["rollout__agent"], AGENT),
+    "rollout.tool_format": Case(fake_run, helpers.own("always_a_call"), AGENT | agent("calls")),
     "rollout.max_turns": Case(outcome, 1, AGENT),
     "rollout.max_context_tokens": Case(outcome, 8, AGENT),
     "rollout.limit_reward": Case(outcome, -1, AGENT | {"rollout__max_turns": 1}),
@@ -287,11 +299,13 @@ CASES = {
     "mesh.data": Case(layout, 2),
     "mesh.fsdp": Case(layout, 2, {"mesh__data": -1}),
     "mesh.tensor": Case(layout, 2),
+    "mesh.expert": Case(layout_of_experts, 2),
     "mesh.sampler_tensor": Case(layout, 2),
     "log.samples": Case(fake_run, False, RUN),
 }
 # These take processes, a server, a profiler or a wait, which a test of their own has set up.
 TESTED_ELSEWHERE = {
+    "model.replay_routing": "sampler/test_routes.py",
     "rollout.endpoint": "run/test_episodes.py",
     "rollout.agent_timeout_seconds": "run/test_episodes.py",
     "reward.timeout_seconds": "rewards/test_pool.py",
@@ -318,7 +332,7 @@ def files(tmp_path_factory):
     adapted = helpers.model(helpers.config(**LORA))
     adapter = {lora.NAME_PREFIX + name: x for name, x in noise(adapted.abstract_trained).items()}
     save_file(adapter, folder / "adapter" / lora.WEIGHTS_FILE)
-    description = lora.peft_config(adapted.network.lora, base=None)
+    description = lora.peft_config(adapted.network, base=None)
     (folder / "adapter" / lora.CONFIG_FILE).write_text(json.dumps(description))
     return folder.parent
 
