@@ -65,8 +65,7 @@ class Sampler:
         self._demand = demand or default_demand(
             model, self._settings.max_context_tokens, self._settings.slots_per_replica
         )
-        strings = self._settings.stop_strings
-        self._stop_strings = StopStrings(strings, model.vocabulary.decode) if strings else None
+        self._stop_strings = StopStrings(self._settings.stop_strings, model.vocabulary.decode)
         self.runner = build_runner(model, self._demand, self._settings)
         self.sizes = self.runner.sizes
         self.replicas = self.runner.mesh.shape["replica"]

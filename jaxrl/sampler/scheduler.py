@@ -386,10 +386,12 @@ class Scheduler:
         self, sequence: Sequence, tokens: list[int], has_stop_token: bool
     ) -> tuple[list[int], StopReason | None]:
         """The new tokens up to any stop string, and the reason if they finish the reply."""
-        if self._stop_strings:
+        own_strings = sequence.request.params.stop_strings
+        stops = self._stop_strings and self._stop_strings.including(own_strings)
+        if stops and stops.strings:
             reply_start = len(sequence.request.prompt)
-            start = max(reply_start, len(sequence.tokens) - self._stop_strings.context_tokens)
-            count = self._stop_strings.find(sequence.tokens[start:].tolist(), tokens)
+            start = max(reply_start, len(sequence.tokens) - stops.context_tokens)
+            count = stops.find(sequence.tokens[start:].tolist(), tokens)
             if count is not None:
                 return tokens[:count], "stop"
         if has_stop_token:

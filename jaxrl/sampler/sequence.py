@@ -33,6 +33,8 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0
     """0 is no limit."""
+    stop_strings: tuple[str, ...] = ()
+    """Strings that end this reply, besides those of `rollout.stop_strings`."""
 
 
 @dataclass(frozen=True, kw_only=True)
