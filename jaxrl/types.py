@@ -74,6 +74,15 @@ class Turn:
     completion: str = ""
     routes: ndarray | None = field(default=None, compare=False)
     """The sampler's choice of experts, from the first position that the turn before lacks."""
+    stop_strings: tuple[str, ...] = ()
+    """The agent's own stop strings. `tokens` and `completion` keep the one that ends the turn."""
+    max_tokens: int | None = None
+    """The agent's own limit on the turn's tokens, if it is below the run's."""
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether a limit of the run's cut the turn off, and not one that the agent chose."""
+        return self.stop_reason == "length" and self.max_tokens is None
 
     @property
     def sequence(self) -> list[int]:

@@ -45,7 +45,7 @@ async def talk_by_openai(episode):
     client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key)
 
     async def chat(messages):
-        wishes = {"temperature": 0, "max_tokens": 1, "stop": ["1", "2"], "model": "gpt"}
+        wishes = {"temperature": 0, "max_tokens": 99, "stop": ["never"], "model": "gpt"}
         if episode.sample_index % 2:
             chunks = client.chat.completions.create(messages=messages, stream=True, **wishes)
             return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)

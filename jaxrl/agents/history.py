@@ -1,10 +1,11 @@
 """From messages to the tokens that the policy reads, and from its tokens to a message."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxrl.agents.chat_format import ChatFormat, SampledReply
-from jaxrl.agents.requests import ChatRequest, ChatResponse
+from jaxrl.agents.requests import ChatRequest, ChatResponse, SamplingOverrides
 from jaxrl.errors import InputError, LimitReached
 from jaxrl.tokenization.call_parsers.base import CallWithId, ToolCall
 from jaxrl.tokenization.escaping import text_after, unescape
@@ -15,11 +16,12 @@ from jaxrl.types import Turn
 
 
 class _ClosedTurn(NamedTuple):
-    """A finished turn, with the texts of its prompt and its response."""
+    """A finished turn, with the texts of its prompt and of its response's first `length` tokens."""
 
     prompt_text: str
     response_text: str
     turn: Turn
+    length: int
 
 
 class TokenHistory:
@@ -55,33 +57,44 @@ class TokenHistory:
                 f"The messages have {len(tokens)} tokens, which leaves no room for a reply in "
                 f"rollout.max_context_tokens={limit}."
             )
-        observation = unescape(new_text)
-        return Turn(prompt_tokens=tokens, tokens=[], stop_reason=None, observation=observation)
+        return Turn(
+            prompt_tokens=tokens,
+            tokens=[],
+            stop_reason=None,
+            observation=unescape(new_text),
+            stop_strings=request.overrides.stop,
+        )
 
-    def close_turn(self, request: ChatRequest, turn: Turn, call_index: int) -> ChatResponse:
+    def close_turn(
+        self, request: ChatRequest, turn: Turn, call_index: int, logprobs: Sequence[float] = ()
+    ) -> ChatResponse:
         """Record the turn that was opened last, now with its tokens, and make its response.
 
         `call_index` goes into the ids of its tool calls.
         """
-        self._remember(turn)
-        message: dict[str, Any] = {"role": "assistant", "content": turn.completion}
+        shown = request.overrides.shown(turn.completion)
+        if any(stop in turn.completion for stop in turn.stop_strings):
+            self._remember_starts(turn, request.overrides)
+        self._remember(turn, len(turn.tokens))
+        opened = self._opened_thinking(turn)
+        message: dict[str, Any] = {"role": "assistant", "content": shown}
         tools = request.tools or self._chat.arguments.get("tools")
         calls: list[ToolCall] = []
         mistake = None
         if tools:
-            opened = self._opened_thinking(turn)
             tool_format = self._chat.tool_format
-            text, calls = split_tool_calls(turn.completion, tool_format, tools, opened)
+            text, calls = split_tool_calls(shown, tool_format, tools, opened)
             mistake = find_malformed_call(text, tool_format, tools, opened)
         if calls:
             message["content"] = text or None
             message["tool_calls"] = _as_openai_calls(calls, request, call_index)
-        self._remember_reply(message, turn)
+        self._remember_reply(message, turn, shown)
         return ChatResponse(
             message=message,
             finish_reason="tool_calls" if calls else turn.stop_reason or "stop",
-            prompt_tokens=len(turn.prompt_tokens),
-            completion_tokens=len(turn.tokens),
+            prompt_tokens=turn.prompt_tokens,
+            tokens=turn.tokens,
+            logprobs=logprobs,
             tool_call_error=mistake and f"Error: {mistake}",
         )
 
@@ -91,9 +104,10 @@ class TokenHistory:
         A response that ends of its own accord and never closes that thinking has skipped it.
         """
         tags = left_open(trailing_tags(self._prompt_text))
-        if tags and (tags.closing in turn.completion or turn.stop_reason == "length"):
+        if tags is None or turn.stop_reason == "length":
             return tags
-        return None
+        endings = (tags.closing, *turn.stop_strings)
+        return tags if any(ending in turn.completion for ending in endings) else None
 
     def _as_sampled(self, message: dict[str, Any]) -> SampledReply | None:
         """An agent may give the calls ids of its own, so those only tell like replies apart."""
@@ -102,12 +116,12 @@ class TokenHistory:
         identity = _identity(message)
         return self._replies.get(identity + _call_ids(message)) or self._replies.get(identity)
 
-    def _remember_reply(self, message: dict[str, Any], turn: Turn) -> None:
+    def _remember_reply(self, message: dict[str, Any], turn: Turn, shown: str) -> None:
         spelled = self._chat.escaper.spelled(turn.completion, turn.tokens)
         if "tool_calls" in message:  # The text on the two sides of a call may join to spell one.
             spelled |= self._chat.escaper.spelled(message["content"] or "", turn.tokens)
         opening = trailing_tags(self._prompt_text) if self._opened_thinking(turn) else ""
-        reply = SampledReply(text=turn.completion, spelled=spelled, opening=opening)
+        reply = SampledReply(text=shown, spelled=spelled, opening=opening)
         identity = _identity(message)
         self._replies[identity + _call_ids(message)] = reply
         self._replies.setdefault(identity, reply)
@@ -119,22 +133,43 @@ class TokenHistory:
                 continue
             new_text = text_after(text.removeprefix(closed.prompt_text), closed.response_text)
             if new_text:
-                last_token_text = self._tokenizer.decode(closed.turn.tokens[-1:])
-                new_tokens = self._chat.escaper.encode(new_text, context=last_token_text)
-                return closed.turn.sequence + new_tokens, new_text
+                kept = closed.turn.prompt_tokens + closed.turn.tokens[: closed.length]
+                last_token_text = self._tokenizer.decode(kept[-1:])
+                return kept + self._chat.escaper.encode(new_text, last_token_text), new_text
         return self._chat.escaper.encode(text), text
 
-    def _remember(self, turn: Turn) -> None:
+    def _remember_starts(self, turn: Turn, overrides: SamplingOverrides) -> None:
+        """Remember the starts of a response that an agent may send back in place of all of it.
+
+        It may leave the stop string out, strip what is left, or put the string back. The tokens
+        that lie within such a text are then kept, and the rest are a short branch of their own.
+        """
+        with_stop = overrides._replace(keeps_stop=True).shown(turn.completion)
+        without_stop = overrides._replace(keeps_stop=False).shown(turn.completion)
+        length = len(turn.tokens)
+        lengths = set()
+        for text in (with_stop, without_stop, without_stop.rstrip()):
+            while not text.startswith(self._tokenizer.decode(turn.tokens[:length])):
+                length -= 1
+            lengths.add(length)
+        for length in sorted(lengths - {len(turn.tokens)}):
+            self._remember(turn, length)
+
+    def _remember(self, turn: Turn, length: int) -> None:
         # A response's text lacks the space with which a SentencePiece token may begin, and some
         # templates write that space back. So a later prompt may hold either spelling.
         decode = self._tokenizer.decode
         token_before = turn.prompt_tokens[-1:]
-        without_space = decode(turn.tokens)
-        with_space = decode(token_before + turn.tokens).removeprefix(decode(token_before))
+        tokens = turn.tokens[:length]
+        without_space = decode(tokens)
+        with_space = decode(token_before + tokens).removeprefix(decode(token_before))
         for spelling in sorted({without_space, with_space}):
-            if spelling:
+            if spelling or not length:
                 closed = _ClosedTurn(
-                    prompt_text=self._prompt_text, response_text=unescape(spelling), turn=turn
+                    prompt_text=self._prompt_text,
+                    response_text=unescape(spelling),
+                    turn=turn,
+                    length=length,
                 )
                 self._closed_turns.append(closed)
 

@@ -137,8 +137,8 @@ def _choice(finish_reason: str | None, **content: Any) -> Json:
 
 def _usage(response: ChatResponse) -> Json:
     counts = {
-        "prompt_tokens": response.prompt_tokens,
-        "completion_tokens": response.completion_tokens,
+        "prompt_tokens": len(response.prompt_tokens),
+        "completion_tokens": len(response.tokens),
     }
     return {"usage": counts | {"total_tokens": sum(counts.values())}}
 

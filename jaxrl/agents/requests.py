@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,24 +18,36 @@ class Ended(RuntimeError):
 
 
 class ChatResponse(NamedTuple):
-    """The policy's next message, and how many tokens it read and wrote for it."""
+    """The policy's next message, and the tokens that it read and wrote for it."""
 
     message: dict[str, Any]
     """The assistant's message, in OpenAI's shape."""
     finish_reason: str
-    prompt_tokens: int
-    completion_tokens: int
+    prompt_tokens: Sequence[int]
+    tokens: Sequence[int]
+    """All that were sampled, with a stop token or stop string that the message leaves out."""
+    logprobs: Sequence[float] = ()
     tool_call_error: str | None = None
     """What to tell the policy, if the message's content holds a malformed call."""
 
 
 class SamplingOverrides(NamedTuple):
-    """A request's own sampling settings. `jaxrl serve` applies them, and training ignores them."""
+    """A request's own sampling settings. Training ignores `temperature` and `top_p`."""
 
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     stop: tuple[str, ...] = ()
+    keeps_stop: bool = False
+    """Whether the response's text ends with the stop string, and not just before it."""
+
+    def shown(self, text: str) -> str:
+        """The part of a sampled text that the client gets, up to the first of the stop strings."""
+        found = [(text.index(stop), len(stop)) for stop in self.stop if stop in text]
+        if not found:
+            return text
+        start, length = min(found)
+        return text[: start + length if self.keeps_stop else start]
 
 
 @dataclass

@@ -391,6 +391,8 @@ def _encode_turns(turns: Iterable[Turn], routes: CarriedRoutes) -> Iterator[dict
             "observation": turn.observation,
             "completion": turn.completion,
             **_encode_routes(turn.routes, routes),
+            **({"stop_strings": list(turn.stop_strings)} if turn.stop_strings else {}),
+            **({"max_tokens": turn.max_tokens} if turn.max_tokens else {}),
         }
         before = turn.sequence
 
@@ -406,6 +408,8 @@ def _decode_turns(stored_turns: Iterable[Json], routes: np.ndarray | None) -> It
             observation=stored["observation"],
             completion=stored["completion"],
             routes=_decode_routes(stored, routes),
+            stop_strings=tuple(stored.get("stop_strings", ())),
+            max_tokens=stored.get("max_tokens"),
         )
         yield turn
         before = turn.sequence

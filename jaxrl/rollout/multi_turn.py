@@ -142,10 +142,15 @@ class MultiTurnRollout(SampledRollout):
         *earlier, turn = episode.turns
         inherited = _inherited_positions(episode.turns)
         routes = first_routes(episode.turns) if turn.tokens else first_routes(earlier, inherited)
+        params = replace(
+            self._sampling,
+            max_new_tokens=self._limits.allowed_tokens(turn),
+            stop_strings=turn.stop_strings,
+        )
         return Request(
             sample_index=episode.sample_index,
             prompt=turn.prompt_tokens,
-            params=replace(self._sampling, max_new_tokens=self._limits.allowed_tokens(turn)),
+            params=params,
             reply=turn.tokens,
             routes=routes,
             budget=tokens,
@@ -194,7 +199,8 @@ def _poll(busy: dict[int, EpisodeReplay], episodes: Episodes) -> list[EpisodeEve
     seconds = 0.0
     while busy and time.monotonic() < deadline:
         for index, replay in list(busy.items()):
-            event = replay.advance(episodes[index].turns, seconds)
+            episode = episodes[index]
+            event = replay.advance(episode.turns, episode.fields["sampled_logprobs"], seconds)
             if event:
                 events.append(event)
                 del busy[index]
@@ -220,7 +226,7 @@ def _after_event(episode: Trajectory, event: EpisodeEvent) -> Trajectory:
     episode = episode.truncated(sum(len(turn.tokens) for turn in turns))
     if event.score is None:
         return replace(episode, turns=(*turns, event.opened) if event.opened else turns)
-    is_cut = event.hit_limit or any(turn.stop_reason == "length" for turn in turns)
+    is_cut = event.hit_limit or any(turn.is_truncated for turn in turns)
     return replace(
         episode,
         turns=turns,

@@ -5,7 +5,9 @@ with responses on record already, takes the same path as a response that has jus
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from jaxrl.agents.history import TokenHistory
 from jaxrl.agents.requests import ChatRequest, ChatResponse
@@ -26,7 +28,13 @@ class EpisodeLimits:
     max_context_tokens: int
 
     def allowed_tokens(self, turn: Turn) -> int:
-        return min(self.max_new_tokens, self.max_context_tokens - len(turn.prompt_tokens))
+        room = self.max_context_tokens - len(turn.prompt_tokens)
+        return turn.max_tokens or min(self.max_new_tokens, room)
+
+    def limited(self, turn: Turn, max_tokens: int | None) -> Turn:
+        """A new turn with the limit that its agent asks for, if that is the lower one."""
+        is_lower = max_tokens is not None and max_tokens < self.allowed_tokens(turn)
+        return replace(turn, max_tokens=max_tokens) if is_lower else turn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +67,13 @@ class EpisodeReplay:
         self._waiting: tuple[ChatRequest, Turn] | None = None
         self._unread: list[tuple[ChatRequest, ChatResponse]] = []
 
-    def advance(self, record: Sequence[Turn], seconds: float) -> EpisodeEvent | None:
-        """Answer until the agent needs the sampler or ends; None if it is busy after `seconds`."""
+    def advance(
+        self, record: Sequence[Turn], logprobs: np.ndarray, seconds: float
+    ) -> EpisodeEvent | None:
+        """Answer until the agent needs the sampler or ends; None if it is busy after `seconds`.
+
+        `logprobs` are those of the recorded turns' tokens, end to end.
+        """
         while True:
             if self._waiting is None:
                 news = self._thread.poll(seconds)
@@ -77,7 +90,9 @@ class EpisodeReplay:
                 return EpisodeEvent(sample_index=self._index, kept_turns=answered, opened=opened)
             if turn.stop_reason is None:
                 return EpisodeEvent(sample_index=self._index, kept_turns=answered + 1)
-            response = self._history.close_turn(request, turn, answered)
+            start = sum(len(earlier.tokens) for earlier in record[:answered])
+            own_logprobs = logprobs[start : start + len(turn.tokens)].tolist()
+            response = self._history.close_turn(request, turn, answered, own_logprobs)
             self._waiting = None
             self._answered += 1
             self._respond(request, response)
@@ -93,7 +108,8 @@ class EpisodeReplay:
             if self._answered >= self._limits.max_turns:
                 message = f"The episode has had its rollout.max_turns={self._limits.max_turns}."
                 raise LimitReached(message, "max_turns_exceeded")
-            self._waiting = (request, self._history.open_turn(request))
+            opened = self._history.open_turn(request)
+            self._waiting = (request, self._limits.limited(opened, request.overrides.max_tokens))
         except (InputError, LimitReached) as error:
             self._hit_limit |= isinstance(error, LimitReached)
             self._refused += 1
@@ -111,7 +127,10 @@ class EpisodeReplay:
         """Whether the sampler could have given this recorded turn for the request now made."""
         left = self._limits.allowed_tokens(opened) - len(turn.tokens)
         fits = {None: left > 0, "stop": left >= 0, "length": left == 0}[turn.stop_reason]
-        return fits and turn.prompt_tokens == opened.prompt_tokens
+        ends_alike = turn.stop_strings == opened.stop_strings and (
+            turn.stop_reason == "stop" or turn.max_tokens == opened.max_tokens
+        )
+        return fits and ends_alike and turn.prompt_tokens == opened.prompt_tokens
 
     def _end(self, score: Score) -> EpisodeEvent:
         self._thread.end()

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import queue
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from jaxrl.agents.chat_format import ChatFormat
 from jaxrl.agents.history import TokenHistory
@@ -24,6 +24,7 @@ class _Job:
     request: ChatRequest
     history: TokenHistory
     turn: Turn
+    logprobs: list[float] = field(default_factory=list)
     characters_sent: int = 0
 
 
@@ -67,12 +68,16 @@ class RequestQueue:
         """Add an output to its job, and answer the request or stream what is new."""
         job = self._jobs[output.sample_index]
         request = job.request
-        job.turn = self._grown(job.turn, output, request.overrides.stop)
+        tokens = job.turn.tokens + output.tokens.tolist()
+        text = self._chat.tokenizer.completion(tokens)
+        job.turn = replace(job.turn, tokens=tokens, stop_reason=output.stop_reason, completion=text)
+        job.logprobs += output.fields["sampled_logprobs"].tolist()
         if job.turn.stop_reason:
-            request.answer(job.history.close_turn(request, job.turn, output.sample_index % 10**4))
+            call_index = output.sample_index % 10**4
+            request.answer(job.history.close_turn(request, job.turn, call_index, job.logprobs))
         elif request.on_text and not (request.tools or self._chat.arguments.get("tools")):
             # What may yet become a stop string, or a whole character, is held back.
-            text = job.turn.completion.rstrip("\N{REPLACEMENT CHARACTER}")
+            text = text.rstrip("\N{REPLACEMENT CHARACTER}")
             held_back = max(map(len, request.overrides.stop), default=1) - 1
             piece = text[job.characters_sent : max(0, len(text) - held_back)]
             if piece:
@@ -101,6 +106,7 @@ class RequestQueue:
             max_new_tokens=min(room, asked.max_tokens or defaults.max_new_tokens),
             temperature=0.0 if is_greedy else temperature,
             top_p=1.0 if is_greedy else top_p,
+            stop_strings=turn.stop_strings,
         )
         return Request(
             sample_index=index,
@@ -108,18 +114,4 @@ class RequestQueue:
             params=params,
             keeps_pages=True,
             streams=True,
-        )
-
-    def _grown(self, turn: Turn, output: Output, stops: tuple[str, ...]) -> Turn:
-        """The turn with its new tokens, up to the first of the request's own stop strings."""
-        as_text = self._chat.tokenizer.completion
-        tokens = turn.tokens + output.tokens.tolist()
-        text = as_text(tokens)
-        found = [text.index(stop) for stop in stops if stop in text]
-        if not found:
-            return replace(turn, tokens=tokens, stop_reason=output.stop_reason, completion=text)
-        lengths = range(len(turn.tokens) + 1, len(tokens) + 1)
-        length = next(n for n in lengths if any(stop in as_text(tokens[:n]) for stop in stops))
-        return replace(
-            turn, tokens=tokens[:length], stop_reason="stop", completion=text[: min(found)]
         )

@@ -23,11 +23,12 @@ def policy(request):
     if text == "long":
         request.answer(LimitReached("Too long."))
     elif request.tools:
-        request.answer(ChatResponse(assistant("So:") | {"tool_calls": [CALL]}, "tool_calls", 5, 2))
+        message = assistant("So:") | {"tool_calls": [CALL]}
+        request.answer(ChatResponse(message, "tool_calls", [1] * 5, [2] * 2))
     else:
         if request.on_text:
             request.on_text(text[:2].upper())
-        request.answer(ChatResponse(assistant(text.upper()), "stop", 5, 2))
+        request.answer(ChatResponse(assistant(text.upper()), "stop", [1] * 5, [2] * 2))
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import time
 import urllib.request
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import jaxrl
@@ -44,7 +45,7 @@ def play(tmp_path):
         record = list(record)
         sampled = 0
         while True:
-            event = replay.advance(record, 0.01)
+            event = replay.advance(record, -np.arange(99.0), 0.01)
             if event and event.score:
                 return event, record[: event.kept_turns], sampled
             if event:

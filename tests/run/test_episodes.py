@@ -151,7 +151,7 @@ def test_a_turn_that_continues_reads_only_its_observation(train, options):
     assert metrics["perf/prefill_tokens"] == prompts + new
 
 
-def test_the_official_client_gives_the_same_tokens_whatever_settings_it_asks_for(
+def test_the_official_client_gives_the_same_tokens_whatever_temperature_it_asks_for(
     train, options, baseline
 ):
     run = train(**options | agent("talk_by_openai"), rollout__endpoint=True)

@@ -1,5 +1,4 @@
 import json
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from jaxrl.agents.protocol import Completion
 from jaxrl.agents.requests import make_request
 from jaxrl.errors import LimitReached
 from jaxrl.sampler.requests import rollout_params
+from jaxrl.sampler.sequence import Output
 from jaxrl.serve.request_queue import RequestQueue
 from tests import helpers
 from tests.tokenization.chats import CHATML, byte_tokenizer, user
@@ -48,8 +48,13 @@ def test_a_streamed_call_comes_as_a_call_with_its_types_and_never_as_text(tmp_pa
     _, (request,) = queue.changes()
     for token in tokenizer.encode([GLM.reply.replace("@", "12")])[0]:
         reason = "stop" if token in tokenizer.stop_ids else None
-        index = request.sample_index
-        queue.take(mock.Mock(sample_index=index, tokens=np.array([token]), stop_reason=reason))
+        output = Output(
+            sample_index=request.sample_index,
+            tokens=np.array([token]),
+            fields={"sampled_logprobs": np.zeros(1)},
+            stop_reason=reason,
+        )
+        queue.take(output)
     chunks = completion.last_chunks(completion.request.response.result(timeout=0), 0)
     text, call, end = (chunk["choices"][0] for chunk in chunks)
     assert text["delta"] == {"content": "<think>hm</think>"}
