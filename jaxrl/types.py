@@ -165,10 +165,15 @@ class Score:
     parts: tuple[float | None, ...] = ()
     """None stands for a function of TRL's that abstained."""
     failure: str | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Further finite numbers about the sample, each under a name of the form `<function>/<key>`."""
 
     @property
     def correct(self) -> bool:
         return self.reward is not None and (self.parts[0] or 0) >= 1
+
+    def with_metrics(self, metrics: Mapping[str, float]) -> Score:
+        return replace(self, metrics={**self.metrics, **metrics})
 
 
 NOT_YET_SCORED = Score(None)
@@ -180,6 +185,14 @@ def as_reward(value: Any) -> float:
         return math.nan if value is None or isinstance(value, str | bytes) else float(value)
     except Exception:  # a conversion is the user's own code too
         return math.nan
+
+
+def as_metrics(function_name: str, returned: Mapping[Any, Any]) -> dict[str, float]:
+    """The finite numbers beside `reward` in a dict that a user's function returned."""
+    numbers = {key: as_reward(value) for key, value in returned.items() if key != "reward"}
+    return {
+        f"{function_name}/{key}": value for key, value in numbers.items() if math.isfinite(value)
+    }
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxrl.agents.requests import Submit, make_request
+from jaxrl.agents.reward import EpisodeReward
+from jaxrl.errors import InputError
 
 
 class Address(NamedTuple):
@@ -27,7 +29,12 @@ class Episode:
     """A message for the policy, if the last response to `chat` holds a malformed tool call."""
 
     def __init__(
-        self, row: dict[str, Any], sample_index: int, submit: Submit, address: Address | None
+        self,
+        row: dict[str, Any],
+        sample_index: int,
+        submit: Submit,
+        address: Address | None,
+        reward: EpisodeReward | None = None,
     ) -> None:
         self.row = row
         self.sample_index = sample_index
@@ -35,6 +42,7 @@ class Episode:
         self.tool_call_error = None
         self._submit = submit
         self._address = address
+        self._reward = reward
 
     async def chat(
         self, messages: Sequence[Any], tools: Sequence[Any] | None = None
@@ -51,6 +59,20 @@ class Episode:
         response = await asyncio.wrap_future(request.response)
         self.tool_call_error = response.tool_call_error
         return response.message
+
+    async def score(self, text: str | None) -> float | None:
+        """The weighted sum of `reward.functions` for this text, as the response to the row.
+
+        It is None where a sample would be unscored. A text of None, which `run_tools` gives at a
+        limit, is scored as an empty one.
+        """
+        if not isinstance(text, str | None):
+            raise InputError(
+                f"episode.score takes text, such as a message's content, not {text!r:.100}."
+            )
+        assert self._reward is not None
+        is_cut = self.finish_reason == "length"
+        return await self._reward.score_text(text or "", "length" if is_cut else "stop")
 
     @property
     def base_url(self) -> str:

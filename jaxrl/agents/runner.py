@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import copy
 import inspect
-import math
 import queue
 import resource
 import threading
@@ -14,11 +13,12 @@ from typing import Any
 
 from jaxrl.agents.episode import Episode
 from jaxrl.agents.requests import ChatRequest, ChatResponse, Ended
+from jaxrl.agents.reward import EpisodeReward, ScoreText
 from jaxrl.agents.threads import GRACE_SECONDS, Threads
 from jaxrl.config.functions import find_function, users_traceback
 from jaxrl.config.schema import RolloutConfig
 from jaxrl.errors import LimitReached
-from jaxrl.types import Score, as_reward
+from jaxrl.types import Score
 
 _OPEN_FILES = 65536
 _STALL_SECONDS = 0.5
@@ -66,8 +66,15 @@ class EpisodeThread:
     does not run while the agent waits for the policy.
     """
 
-    def __init__(self, agent: AgentRunner, row: dict[str, Any], sample_index: int) -> None:
+    def __init__(
+        self,
+        agent: AgentRunner,
+        row: dict[str, Any],
+        sample_index: int,
+        score_text: ScoreText | None = None,
+    ) -> None:
         self._agent = agent
+        self._reward = EpisodeReward(agent.spec, score_text)
         self.threads = Threads()
         """The agent's thread, and those of its tools."""
         self._events: queue.SimpleQueue[tuple[float, ChatRequest | Score]] = queue.SimpleQueue()
@@ -88,6 +95,7 @@ class EpisodeThread:
             sample_index=sample_index,
             submit=self._submit,
             address=self._address,
+            reward=self._reward,
         )
         self.threads.submit(self._run, self._episode)
 
@@ -152,12 +160,12 @@ class EpisodeThread:
         try:
             result = self._agent.function(episode)
             if not inspect.isawaitable(result):
-                self._finish(self._score(result))
+                self._finish(self._reward.score(result))
                 return
             with asyncio.Runner() as runner:
                 runner.get_loop().set_default_executor(self.threads)
                 returned = runner.run(self._await_as_task(result))
-                self._finish(self._score(returned))
+                self._finish(self._reward.score(returned))
         except BaseException as error:  # the user's own code, which may raise anything
             failure = f"{self._agent.spec} raised:\n{users_traceback(error)}"
             if _comes_from_limit(error):
@@ -170,12 +178,6 @@ class EpisodeThread:
         """Await the agent's result, in a task that `end` can cancel."""
         self._task = asyncio.current_task()
         return await result
-
-    def _score(self, returned: Any) -> Score:
-        reward = as_reward(returned)
-        if math.isfinite(reward):
-            return Score(reward=reward, parts=(reward,))
-        return Score(reward=None, failure=f"{self._agent.spec} returned {returned!r:.200}")
 
     def _finish(self, score: Score) -> None:
         with self._lock:

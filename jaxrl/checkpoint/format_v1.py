@@ -122,6 +122,7 @@ def encode_run(state: RunState) -> dict[str, Any]:
             **_encode_commit("teacher_hub", identity.teacher_hub_commit),
         },
         "judges": state.scoring_digest,
+        **({"agent_rewards": state.agent_rewards_digest} if state.agent_rewards_digest else {}),
         "teacher": state.teacher,
         "collector": state.collector,
         **_describe_routes(state.routes),
@@ -159,6 +160,7 @@ def decode_run(stored: Json, routes: np.ndarray | None = None) -> RunState:
             teacher_hub_commit=_decode_commit(origin.get("teacher_hub")),
         ),
         scoring_digest=stored.get("judges", ""),
+        agent_rewards_digest=stored.get("agent_rewards"),
         teacher=stored.get("teacher"),
         collector=stored["collector"],
         routes=routes,
@@ -342,13 +344,12 @@ def _decode_group(
 
 
 def _encode_trajectory(trajectory: Trajectory, routes: CarriedRoutes) -> dict[str, Any]:
-    score = trajectory.score
     stored: dict[str, Any] = {
         "sample_index": trajectory.sample_index,
         "stop_reason": trajectory.stop_reason,
         "completion": trajectory.completion,
         "tokens": _encode_array(trajectory.tokens, _INTEGERS),
-        "score": {"reward": score.reward, "parts": score.parts, "failure": score.failure},
+        "score": _encode_score(trajectory.score),
         **_encode_routes(trajectory.routes, routes),
     }
     for name, values in trajectory.fields.items():
@@ -360,7 +361,6 @@ def _encode_trajectory(trajectory: Trajectory, routes: CarriedRoutes) -> dict[st
 
 
 def _decode_trajectory(stored: Json, routes: np.ndarray | None) -> Trajectory:
-    score = stored["score"]
     fields = {
         name: _decode_array(stored[key], number_type)
         for name, (key, number_type) in _TOKEN_FIELDS.items()
@@ -371,10 +371,24 @@ def _decode_trajectory(stored: Json, routes: np.ndarray | None) -> Trajectory:
         fields=fields,
         stop_reason=stored["stop_reason"],
         completion=stored["completion"],
-        score=Score(reward=score["reward"], parts=tuple(score["parts"]), failure=score["failure"]),
+        score=_decode_score(stored["score"]),
         turns=tuple(_decode_turns(stored.get("turns", ()), routes)),
         is_episode="turns" in stored,
         routes=_decode_routes(stored, routes),
+    )
+
+
+def _encode_score(score: Score) -> dict[str, Any]:
+    stored = {"reward": score.reward, "parts": score.parts, "failure": score.failure}
+    return stored | ({"metrics": dict(score.metrics)} if score.metrics else {})
+
+
+def _decode_score(stored: Json) -> Score:
+    return Score(
+        reward=stored["reward"],
+        parts=tuple(stored["parts"]),
+        failure=stored["failure"],
+        metrics=stored.get("metrics", {}),
     )
 
 

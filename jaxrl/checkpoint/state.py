@@ -69,6 +69,8 @@ class RunState:
     """The collector's state as it is stored. Decoding it takes the run's data."""
     routes: np.ndarray | None = None
     """The routes of the collector's samples, joined. They are stored as an item of their own."""
+    agent_rewards_digest: str | None = None
+    """With an agent, a digest of the code that `episode.score` would run, if that is known."""
 
 
 def model_differences(before: Fingerprint, after: Fingerprint) -> list[str]:

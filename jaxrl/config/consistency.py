@@ -77,6 +77,14 @@ def check_training(config: ResolvedConfig) -> None:
         raise InputError("algorithm.teacher_path needs sampled responses, which sft has not.")
 
 
+def changed_scoring(config: Config) -> list[str]:
+    """The settings of the reward functions that were changed from their defaults."""
+    defaults = flatten(Config())
+    changed = [name for name, value in flatten(config).items() if value != defaults[name]]
+    scoring = [name for name in changed if name.startswith("reward.")]
+    return [name for name in scoring if name != "reward.max_unscored_share"]
+
+
 def unused_settings(given: Config) -> list[str]:
     """The settings that were changed from their defaults, and that others leave without effect."""
     config = resolve(given)
@@ -85,12 +93,10 @@ def unused_settings(given: Config) -> list[str]:
     defaults = flatten(Config())
     sampling = {name for name in values if name.startswith(("rollout.", "reward.", "eval."))}
     sampling -= {"rollout.prompts_per_step", "eval.every_steps"}
-    scoring = {name for name in values if name.startswith("reward.")}
-    scoring -= {"reward.max_unscored_share"}
     is_synchronous = config.rollout.prompts_in_flight == config.rollout.prompts_per_step
     # Each rule is a condition, and the settings that have no effect when it holds.
     rules = [
-        (bool(config.rollout.agent), [*scoring, *_PROMPTS]),
+        (bool(config.rollout.agent), _PROMPTS),
         (not config.rollout.agent, _EPISODES),
         (algorithm.supervised, [*sampling, *SUPERVISED_SETTINGS, "algorithm.mask_truncated"]),
         (algorithm.surrogate not in ("clipped", "sequence_clipped", "cispo"), _CLIPS),

@@ -45,6 +45,11 @@ def split_style(spec: str) -> tuple[str, str]:
     return (styled[1], styled[2]) if styled else ("", spec)
 
 
+def function_name(spec: str) -> str:
+    """The name by which metrics and `reward.arguments` know a function."""
+    return spec.rpartition(":")[2]
+
+
 def without_folder(spec: str) -> str:
     """The part of `spec` that stays the same when the function's file is moved."""
     style, location = split_style(spec)

@@ -48,7 +48,13 @@ class TaskSet(PromptSet):
 
     def __getitem__(self, index: int) -> Prompt:
         (fields,) = self._each([self.row_index(index)], lambda fields: fields)
-        return Prompt(content=fields.prompt, answer=fields.answer, row=fields.row, tokens=[])
+        return Prompt(
+            content=fields.prompt,
+            answer=fields.answer,
+            row=fields.row,
+            tokens=[],
+            columns=self.columns,
+        )
 
     def _scan(self, record: Callable[[Fields], None]) -> np.ndarray:
         for index, fields in enumerate(self._each(None, lambda fields: fields)):

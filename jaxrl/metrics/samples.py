@@ -1,5 +1,6 @@
 """Statistics of sampled groups. They read the gathered records, so no layout can change them."""
 
+import collections
 import itertools
 import math
 import statistics
@@ -27,6 +28,7 @@ def sample_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dict
         metrics["train/entropy"] = _token_entropy(samples)
     if samples[0].is_episode:
         metrics |= _episode_metrics(samples)
+    metrics |= _returned_metrics(samples)
     if any(group.rewards for group in groups):
         metrics |= _reward_metrics(groups, reward_names) | _correct_metrics(samples)
     return metrics
@@ -40,6 +42,7 @@ def eval_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
         "accuracy": statistics.fmean(sample.score.correct for sample in samples),
         **({"reward_mean": statistics.fmean(rewards)} if rewards else {}),
         **_pass_rates(groups),
+        **_returned_metrics(samples),
         "unscored": len(samples) - len(rewards),
         "length_mean": statistics.fmean(len(sample.tokens) for sample in samples),
     }
@@ -63,6 +66,15 @@ def _reward_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> dic
         if given:
             metrics[f"{name}/mean"] = statistics.fmean(given)
     return {f"reward/{name}": value for name, value in metrics.items()}
+
+
+def _returned_metrics(samples: Sequence[Trajectory]) -> dict[str, float]:
+    """The mean of each number that came with a reward, over the samples that have it."""
+    values: dict[str, list[float]] = collections.defaultdict(list)
+    for sample in samples:
+        for name, value in sample.score.metrics.items():
+            values[name].append(value)
+    return {f"reward/{name}": statistics.mean(values[name]) for name in sorted(values)}
 
 
 def _correct_metrics(samples: Sequence[Trajectory]) -> dict[str, float]:

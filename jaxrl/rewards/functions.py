@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxrl.config.callables import GivenFunction
-from jaxrl.config.functions import find_function, split_style
+from jaxrl.config.functions import find_function, function_name, split_style
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError, suggest
 from jaxrl.rewards import adapters
@@ -59,7 +59,7 @@ def needs_answers(specs: Sequence[str]) -> bool:
 
 def metric_names(specs: Sequence[str]) -> list[str]:
     """Each function's name in the metrics. Those that share one get their positions added."""
-    names = [_name(spec) for spec in specs]
+    names = [function_name(spec) for spec in specs]
     return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
 
 
@@ -69,7 +69,7 @@ def load_all(
     """The functions of these entries. TRL's functions read the run's progress from `state`."""
     given = config.arguments or {}
     names = metric_names(specs)
-    known = {*names, *map(_name, specs)}
+    known = {*names, *map(function_name, specs)}
     for name, arguments in given.items():
         if name not in known:
             raise InputError(
@@ -79,13 +79,9 @@ def load_all(
         if not isinstance(arguments, dict):
             raise InputError(f"reward.arguments: {name} must be a map of keyword arguments.")
     return [
-        _load(spec, given.get(_name(spec), {}) | given.get(name, {}), config, state)
+        _load(spec, given.get(function_name(spec), {}) | given.get(name, {}), config, state)
         for spec, name in zip(specs, names, strict=True)
     ]
-
-
-def _name(spec: str) -> str:
-    return spec.rpartition(":")[2]
 
 
 def _load(

@@ -35,6 +35,10 @@ class _Job(NamedTuple):
     submissions: Sequence[Submission]
     future: Future[dict[int, Score]]
 
+    @property
+    def sample_indices(self) -> list[int]:
+        return [submission.sample.sample_index for submission in self.submissions]
+
 
 class _DoubtfulAnswer(NamedTuple):
     """A gold answer that a built-in reward may be unable to read."""
@@ -72,6 +76,11 @@ class RewardPool:
     def needs_groups(self) -> bool:
         """Whether a function scores whole groups, which `submit` must then be given."""
         return "group" in self._loaded.scopes
+
+    @property
+    def comparing(self) -> tuple[str, ...]:
+        """The entries of `reward.functions` that are written for a whole group."""
+        return self._loaded.comparing
 
     def keeps_token(self, token: str) -> bool:
         """Whether a special token stays in the text that built-in rewards read."""
@@ -115,8 +124,7 @@ class RewardPool:
                 job.future.set_exception(error)
         else:
             for job in jobs:
-                indices = [submission.sample.sample_index for submission in job.submissions]
-                job.future.set_result({index: scores[index] for index in indices})
+                job.future.set_result({index: scores[index] for index in job.sample_indices})
         finally:
             self._idle.put(worker)
 
@@ -134,13 +142,20 @@ class RewardPool:
         return {index: total(own, self._config) for index, own in by_sample.items()}
 
     def _take(self, room: int) -> list[_Job]:
-        """The next job if there is one, and further ones while all their samples fit in `room`."""
+        """The next job if there is one, and further ones while all their samples fit in `room`.
+
+        No index comes twice, though an episode may have several texts scored at once.
+        """
         jobs: list[_Job] = []
+        taken: set[int] = set()
         with self._jobs_lock:
             while self._jobs and (not jobs or len(self._jobs[0].submissions) <= room):
+                if not taken.isdisjoint(self._jobs[0].sample_indices):
+                    break
                 job = self._jobs.popleft()
                 if job.future.set_running_or_notify_cancel():
                     jobs.append(job)
+                    taken.update(job.sample_indices)
                     room -= len(job.submissions)
         return jobs
 

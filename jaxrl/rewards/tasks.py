@@ -58,6 +58,8 @@ class Loaded(NamedTuple):
     scopes: frozenset[Scope]
     columns: dict[str, tuple[str, ...]]
     """For each entry of `reward.functions`, the columns that it cannot be called without."""
+    comparing: tuple[str, ...]
+    """The entries of the style `group`, which compare the samples of one."""
 
 
 def failed(task: Task, failure: str) -> list[Outcome]:

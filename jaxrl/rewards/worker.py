@@ -53,6 +53,7 @@ class Worker:
         return Loaded(
             scopes=frozenset(function.scope for function in self._functions),
             columns={str(function.spec): function.columns for function in self._functions},
+            comparing=tuple(str(each.spec) for each in self._functions if each.style == "group"),
         )
 
     def run(self, tasks: dict[Task, bytes], state: TrainerState) -> None:

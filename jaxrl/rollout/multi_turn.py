@@ -4,6 +4,7 @@ A round samples once every live episode has asked, ended or run out of time, and
 of the sample indices. So no result depends on which agent was quicker.
 """
 
+import functools
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from jaxrl.agents.history import TokenHistory
 from jaxrl.agents.runner import AgentRunner, EpisodeThread
 from jaxrl.config.schema import RolloutConfig
 from jaxrl.distributed.hosts import HostGroup
+from jaxrl.rewards.on_demand import OnDemandRewards
 from jaxrl.rollout.base import SampledRollout
 from jaxrl.rollout.replay import EpisodeEvent, EpisodeLimits, EpisodeReplay
 from jaxrl.sampler.sampler import Sampler
@@ -45,12 +47,14 @@ class MultiTurnRollout(SampledRollout):
         hosts: HostGroup,
         chat: ChatFormat,
         agent: AgentRunner,
+        rewards: OnDemandRewards,
         settings: RolloutConfig,
     ) -> None:
         super().__init__(sampler=sampler, sampling=sampling, group_size=group_size, hosts=hosts)
         chat.check_tool_format()
         self._chat = chat
         self._agent = agent
+        self._rewards = rewards
         self._most_groups = settings.groups_at_once(group_size)
         self._limits = EpisodeLimits(
             max_turns=settings.max_turns,
@@ -114,7 +118,14 @@ class MultiTurnRollout(SampledRollout):
             started.append(index)
             self._live[index] = None
             if self._hosts.owns(index):
-                thread = EpisodeThread(self._agent, draws[index].prompt.row, index)
+                prompt = draws[index].prompt
+                score_text = functools.partial(
+                    self._rewards.score,
+                    prompt=prompt,
+                    sample_index=index,
+                    tokenizer=self._chat.tokenizer,
+                )
+                thread = EpisodeThread(self._agent, prompt.row, index, score_text)
                 history = TokenHistory(self._chat)
                 self._live[index] = EpisodeReplay(index, thread, history, self._limits)
         return started

@@ -40,6 +40,7 @@ from jaxrl.models.loading import open_model
 from jaxrl.models.model import Model
 from jaxrl.models.spec import ModelSpec
 from jaxrl.rewards.functions import needs_answers
+from jaxrl.rewards.on_demand import OnDemandRewards
 from jaxrl.rewards.pool import RewardPool
 from jaxrl.rollout.base import Rollout, SampledRollout, Scorer
 from jaxrl.rollout.multi_turn import MultiTurnRollout
@@ -65,6 +66,8 @@ class Rewards:
 
     scorer: Scorer | None = None
     agent: AgentRunner | None = None
+    on_demand: OnDemandRewards | None = None
+    """With an agent, the functions of `episode.score`."""
 
 
 def open_rewards(config: Config, stack: contextlib.ExitStack) -> Rewards:
@@ -72,8 +75,10 @@ def open_rewards(config: Config, stack: contextlib.ExitStack) -> Rewards:
     if config.algorithm.supervised:
         return Rewards()
     if config.rollout.agent:
+        on_demand = OnDemandRewards(config.reward, RewardPool)
+        stack.callback(on_demand.close)
         agent = AgentRunner(config.rollout.agent, config.rollout)
-        return Rewards(agent=stack.enter_context(contextlib.closing(agent)))
+        return Rewards(agent=stack.enter_context(contextlib.closing(agent)), on_demand=on_demand)
     return Rewards(scorer=stack.enter_context(contextlib.closing(RewardPool(config.reward))))
 
 
@@ -401,6 +406,7 @@ def _sampled_rollout(
     group_size: int,
 ) -> SampledRollout:
     if rewards.agent:
+        assert rewards.on_demand is not None
         return MultiTurnRollout(
             sampler=sampler,
             sampling=sampling,
@@ -408,6 +414,7 @@ def _sampled_rollout(
             hosts=model.hosts,
             chat=chat_format(config, model, progress.warn),
             agent=rewards.agent,
+            rewards=rewards.on_demand,
             settings=config.rollout,
         )
     return SingleTurnRollout(

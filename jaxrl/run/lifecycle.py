@@ -155,7 +155,7 @@ def _run(
         config=config,
         trainers=[trainer, *algorithm.frozen_models.values()],
         collector=parts.collector,
-        scorer=parts.rewards.scorer,
+        scorer=parts.rewards.scorer or parts.rewards.on_demand,
         workdir=workdir,
         progress=progress,
         compilations=compilations,

@@ -13,6 +13,7 @@ from jaxrl.metrics.profile import traced
 from jaxrl.metrics.progress import Progress
 from jaxrl.metrics.samples import sample_metrics
 from jaxrl.rewards.functions import metric_names
+from jaxrl.rewards.on_demand import OnDemandRewards
 from jaxrl.rollout.base import Scorer
 from jaxrl.rollout.collector import Collection, Collector
 from jaxrl.run import warnings
@@ -34,7 +35,7 @@ class Monitor:
         config: ResolvedConfig,
         trainers: Sequence[Trainer],
         collector: Collector,
-        scorer: Scorer | None,
+        scorer: Scorer | OnDemandRewards | None,
         workdir: Workdir,
         progress: Progress,
         compilations: Compilations,
@@ -117,6 +118,8 @@ class Monitor:
     def _warn(self, trained_groups: int, metrics: dict[str, float], counts: TokenCounts) -> None:
         settings = self._config.rollout
         warnings.warn_of_recomputation(self._progress, counts)
+        if isinstance(self._scorer, OnDemandRewards) and not self._scorer.was_used:
+            warnings.warn_of_unused_rewards(self._progress, self._config)
         for message in self._diagnosis.observe(metrics):
             self._progress.warn(message)
         if trained_groups < settings.prompts_per_step and self._collector.remaining:

@@ -123,6 +123,9 @@ def prepare(
                 [*scorers, config.rollout.group_filter, config.rollout.tool_format]
             )
         ),
+        agent_rewards_digest=hosts.broadcast(rewards.on_demand.digest)
+        if rewards.on_demand
+        else None,
         teacher=teacher.fingerprint if teacher else None,
         collector={},
     )

@@ -161,6 +161,7 @@ def _scores_alike(before: RunState, after: RunState) -> bool:
     old = _portable(resolve(before.config))
     new = _portable(resolve(after.config))
     same_code = before.scoring_digest == after.scoring_digest
+    same_code &= before.agent_rewards_digest in (None, after.agent_rewards_digest)
     return same_code and all(old[name] == new[name] for name in _SCORE_A_GROUP)
 
 

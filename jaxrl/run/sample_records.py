@@ -31,6 +31,8 @@ def sample_record(draw: Draw, trajectory: Trajectory) -> dict[str, Any]:
         record["turns"] = _episode_turns(trajectory)
     elif turns:
         record["turns"] = [{"prompt_tokens": x.prompt_tokens, "tokens": x.tokens} for x in turns]
+    if score.metrics:
+        record["metrics"] = dict(sorted(score.metrics.items()))
     if score.failure:
         record["failure"] = score.failure
     return record

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 
-from jaxrl.config.consistency import unused_settings
+from jaxrl.config.consistency import changed_scoring, unused_settings
 from jaxrl.config.schema import Config, OptimizerConfig
 from jaxrl.data.prompts import PromptSet
 from jaxrl.metrics.progress import Progress
@@ -43,6 +43,14 @@ def warn_of_settings(progress: Progress, given: Config) -> None:
     names = unused_settings(given)
     if names:
         progress.warn(f"with the other settings, these have no effect: {', '.join(names)}")
+
+
+def warn_of_unused_rewards(progress: Progress, config: Config) -> None:
+    names = changed_scoring(config)
+    if names:
+        progress.warn(
+            f"until the agent calls episode.score, these have no effect: {', '.join(names)}"
+        )
 
 
 def warn_of_recomputation(progress: Progress, counts: TokenCounts) -> None:

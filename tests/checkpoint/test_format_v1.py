@@ -167,7 +167,13 @@ ANSWERS = (
 )
 EPISODES = (
     sample(0, [5, 2, 7], stop_reason="length", turns=TURNS[:2], is_episode=True, score=Score(1.0)),
-    sample(1, [], stop_reason="stop", is_episode=True, score=Score(None, failure="no turn")),
+    sample(
+        1,
+        [],
+        stop_reason="stop",
+        is_episode=True,
+        score=Score(None, failure="no turn", metrics={"agent/calls": 0.1}),
+    ),
     sample(2, [5, 2, 7, 8, 2], stop_reason=None, turns=TURNS, is_episode=True),
 )
 
