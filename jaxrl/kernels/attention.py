@@ -1,15 +1,14 @@
 """The interface of the kernels for packed attention, which the trainer uses.
 
-A packed row holds several prompts, each followed by all its responses. A prompt is stored once, and
-a `PrefixMask` lets each of its responses see it. The reference kernel is in `xla/attention.py`.
+A packed row holds a forest of token prefixes. Each prefix is stored once, and a `TreeMask` lets all
+that follows it see it. The reference kernel is in `xla/attention.py`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float
 
 MASKED = -1e30
 """The score of a hidden key. It is finite, so that a query that sees no key gives no NaN."""
@@ -72,50 +71,39 @@ class SoftmaxState(NamedTuple):
         )
 
 
-class Spans(NamedTuple):
-    """For each token of a row, where its segment and its prompt lie in the row.
+class TreeMask(NamedTuple):
+    """The attention mask of rows that hold forests, depth first.
 
-    Ends are exclusive. The prefix of a prompt's own tokens is empty.
+    A token sees itself and its ancestors. So the query at index i sees the key at index j if
+    `j <= i < subtree_end[j]`. Padding comes last in a row. No token sees it, and its own output
+    means nothing. Both arrays are int32, and their axes are rows and tokens.
     """
 
-    start: Array
-    end: Array
-    prefix_start: Array
-    prefix_end: Array
+    positions: Any
+    """Each token's position in its own sequence, which is its depth in the tree."""
+    subtree_end: Any
+    """The index after a token's last descendant; 0 for padding."""
 
-    def positions(self, index: Array) -> Array:
-        """Each token's position in its own sequence, given its `index` in the row."""
-        return index - self.start + self.prefix_end - self.prefix_start
+    def visible_blocks(
+        self, query_tokens: int, key_tokens: int, window: int | None = None
+    ) -> Bool[Array, "query_blocks key_blocks"]:
+        """In a mask of a single row, which blocks of keys each block of queries needs.
 
-
-class PrefixMask(NamedTuple):
-    """The attention mask of packed rows.
-
-    A segment is a prompt or a response. A token sees the earlier tokens of its own segment and of
-    its parent segment. A prompt is its own parent, and its responses follow it. Padding is segment
-    0: no token sees it, and its own output means nothing.
-    """
-
-    segment: Int[Array, "rows tokens"]
-    parent: Int[Array, "rows tokens"]
-
-    def spans(self) -> Spans:
-        """The spans of a mask that has a single row. Use `jax.vmap` for several."""
-        index = jnp.arange(len(self.segment))
-
-        def starts(ids: Array) -> Array:
-            """For each token, where its stretch of equal ids begins."""
-            return jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1), index, 0))
-
-        is_prompt = self.segment == self.parent
-        group_start = starts(self.parent)
-        prompt_end = jax.lax.cummax(jnp.where(is_prompt, index + 1, group_start))
-        end = len(index) - starts(self.segment[::-1])[::-1]
-        prefix_end = jnp.where(is_prompt, group_start, prompt_end)
-        return Spans(
-            start=starts(self.segment), end=end, prefix_start=group_start, prefix_end=prefix_end
+        With a window, a few blocks that are not needed may be among them.
+        """
+        query_starts = jnp.arange(0, len(self.positions), query_tokens)[:, None]
+        key_starts = jnp.arange(0, len(self.positions), key_tokens)
+        key_ends = self.subtree_end.reshape(-1, key_tokens).max(axis=1)
+        visible = jnp.maximum(key_starts, query_starts) < jnp.minimum(
+            key_ends, query_starts + query_tokens
         )
+        if window:
+            depths = jnp.where(self.subtree_end > 0, self.positions, len(self.positions))
+            shallowest_query = depths.reshape(-1, query_tokens).min(axis=1, keepdims=True)
+            deepest_key = self.positions.reshape(-1, key_tokens).max(axis=1)
+            visible &= shallowest_query - deepest_key < window
+        return visible
 
 
-PackedAttention = Callable[[Array, Array, Array, PrefixMask, AttentionOptions], Array]
+PackedAttention = Callable[[Array, Array, Array, TreeMask, AttentionOptions], Array]
 """A kernel. Its queries, keys, values and output have the shape [rows, tokens, heads, dim]."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from jaxrl.kernels.attention import AttentionOptions, PackedAttention, PrefixMask
+from jaxrl.kernels.attention import AttentionOptions, PackedAttention, TreeMask
 from jaxrl.kernels.cpu.experts import cpu_experts
 from jaxrl.kernels.cpu.paged import cpu_attention
 from jaxrl.kernels.cpu.tiled import tiled_attention
@@ -89,7 +89,7 @@ class _PlainForSome:
     dims: tuple[int, ...]
 
     def __call__(
-        self, q: Array, k: Array, v: Array, mask: PrefixMask, options: AttentionOptions
+        self, q: Array, k: Array, v: Array, mask: TreeMask, options: AttentionOptions
     ) -> Array:
         attend = xla.packed_attention if q.shape[-1] in self.dims else self.kernel
         return attend(q, k, v, mask, options)
@@ -181,7 +181,7 @@ def _choose_paged(device: Any, shapes: KernelShapes) -> PagedKernel:
 
 
 def flash_attention(
-    q: Array, k: Array, v: Array, mask: PrefixMask, options: AttentionOptions, implementation: Any
+    q: Array, k: Array, v: Array, mask: TreeMask, options: AttentionOptions, implementation: Any
 ) -> Array:
     """Packed attention by `jax.nn.dot_product_attention`, which has no soft cap."""
     causal = functools.partial(

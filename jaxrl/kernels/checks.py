@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.kernels.attention import AttentionOptions, PrefixMask
+from jaxrl.kernels.attention import AttentionOptions, TreeMask
 from jaxrl.kernels.backends import Kernels, PagedKernel
 from jaxrl.kernels.experts import ExpertInputs, ExpertKernel, dense_experts
 from jaxrl.kernels.paged import PagedAttention, Runs
@@ -75,17 +75,21 @@ def training_error(kernels: Kernels, heads: Heads, dtype: str) -> float:
     kernel = kernels.packed_attention
     if kernel is packed_attention:
         return 0.0
-    segment = jnp.asarray([np.repeat([1, 2, 3], _SEGMENT_TOKENS)], jnp.int32)
-    mask = PrefixMask(segment=segment, parent=jnp.ones_like(segment))
-    query_shape = (*segment.shape, heads.query_group, heads.dim)
-    key_shape = (*segment.shape, 1, heads.dim)
+    prompt, first, second = _SEGMENT_TOKENS
+    tokens = sum(_SEGMENT_TOKENS)
+    mask = TreeMask(
+        positions=np.r_[: prompt + first, prompt : prompt + second][None],
+        subtree_end=np.repeat([tokens, prompt + first, tokens], _SEGMENT_TOKENS)[None],
+    )
+    query_shape = (1, tokens, heads.query_group, heads.dim)
+    key_shape = (1, tokens, 1, heads.dim)
     q = _normal(0, query_shape, dtype)
     k = _normal(1, key_shape, dtype)
     v = _normal(2, key_shape, dtype)
     cotangent = _normal(3, query_shape, dtype)
     windows = [None, _WINDOW] if heads.has_window else [None]
 
-    def results(attend: Any, q: Any, k: Any, v: Any, cotangent: Any, mask: PrefixMask) -> list[Any]:
+    def results(attend: Any, q: Any, k: Any, v: Any, cotangent: Any, mask: TreeMask) -> list[Any]:
         found = []
         for window in windows:
             options = AttentionOptions(window=window, soft_cap=heads.soft_cap)

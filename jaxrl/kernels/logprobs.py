@@ -67,29 +67,20 @@ def target_logprobs(
     """The log-probability and the entropy at each wanted target, and 0 elsewhere.
 
     Without `with_entropy`, all entropies are 0. The logits are made `chunk_tokens` positions at a
-    time, so they are never all in memory. The wanted positions are moved to the front, and the
-    chunks after them never run.
+    time, so they are never all in memory. The wanted targets must come first in their shard, and
+    the chunks after them never run.
     """
     tokens = targets.shape[1]
     chunk_tokens = min(chunk_tokens, tokens)
-
-    # A token moves to `destination`, and `source` says which token is then at each place.
-    wanted_count = wanted.sum(1, keepdims=True)
-    wanted_before = jnp.cumsum(wanted, axis=1) - wanted
-    index = jnp.broadcast_to(jnp.arange(tokens), wanted.shape)
-    destination = jnp.where(wanted, wanted_before, wanted_count + index - wanted_before)
-    source = jnp.put_along_axis(index, destination, index, axis=1, inplace=False)
-    source = jnp.pad(source, ((0, 0), (0, -tokens % chunk_tokens)))
-
+    padding = (0, -tokens % chunk_tokens)
     results = _chunked(
         _Options(distribution=distribution, chunk_tokens=chunk_tokens, with_entropy=with_entropy),
-        jnp.take_along_axis(hidden, source[..., None], axis=1),
+        jnp.pad(hidden, [(0, 0), padding, (0, 0)]),
         head,
-        jnp.take_along_axis(targets, source, axis=1),
-        -(-wanted_count.max() // chunk_tokens),
+        jnp.pad(targets, [(0, 0), padding]),
+        -(-wanted.sum(axis=1).max() // chunk_tokens),
     )
-    results = jnp.take_along_axis(results, destination[..., None], axis=1)
-    results = jnp.where(wanted[..., None], results, 0)
+    results = jnp.where(wanted[..., None], results[:, :tokens], 0)
     return results[..., 0], results[..., 1]
 
 

@@ -247,6 +247,7 @@ def batch_demand(config: Config, spec: ModelSpec, lengths: np.ndarray) -> BatchD
         usual_prompt_tokens=int(np.quantile(lengths, 0.9)),
         longest_prompt_tokens=int(lengths.max()),
         response_tokens=token_limits(config, spec).response_tokens,
+        branches=bool(config.rollout.agent),
     )
 
 

@@ -52,6 +52,7 @@ class Monitor:
         self._diagnosis = Diagnosis(self._model.dtype, config.algorithm.advantage)
         self._seconds: dict[str, float] = {}
         self._logged_flops = 0.0
+        self._logged_positions = 0
 
     def tell_rewards_of_progress(self, step: int) -> None:
         """Tell the reward functions that the run has finished `step`."""
@@ -106,7 +107,11 @@ class Monitor:
             update_seconds=self._seconds["updating"],
         )
         metrics["perf/compilations"] = self._compilations.count
+        positions = self._trainers[0].trained_positions
+        passes = self._config.optimizer.passes_per_step
+        metrics["perf/train_tokens"] = (positions - self._logged_positions) // passes
         self._logged_flops = flops
+        self._logged_positions = positions
 
         self._progress.doing("logging")
         with jax.profiler.TraceAnnotation("logging"):

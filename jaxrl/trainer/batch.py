@@ -1,175 +1,150 @@
-"""Pack sequences into rows of one fixed shape, in which a shared prompt stands once.
+"""Micro-batches: the arrays that the devices take in one pass.
 
-A row holds prefix groups. Each is a prompt without its last token, followed by some responses. A
-response is laid out as that last token and then all its own tokens but the last. So it has one
-position for each of its tokens, and that position predicts the token.
+A micro-batch has rows of positions, which the layers compute, and a list of predictions, which the
+loss reads. They are kept apart because a position that sequences share may predict a token of each.
 """
 
-import bisect
-from collections import defaultdict
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl.kernels.attention import TreeMask
+from jaxrl.kernels.xla.packed_delta import Ancestry
+from jaxrl.trainer.forest import Forest
 from jaxrl.trainer.routes import PackedRoutes, RouteType
-from jaxrl.trainer.sequence import CheckedSequence, FieldType
+from jaxrl.trainer.row import PlacedNode, Row
+from jaxrl.trainer.sequence import FieldType
 from jaxrl.trainer.sizes import BatchShape
 
 
+class Predictions(NamedTuple):
+    """The tokens that have a loss. Every array's first two axes are shards and predictions."""
+
+    source: Any
+    """The position that predicts the token, counted through all the rows of its shard."""
+    targets: Any
+    segment: Any
+    """A number from 1 for each sequence of a shard. Padding has 0, and comes last."""
+    fields: dict[str, Any]
+
+
 class MicroBatch(NamedTuple):
-    """What the devices take in one pass. The first two axes of every array are rows and tokens."""
+    """But for the predictions, the first two axes of every array are rows and tokens."""
 
     tokens: Any
-    positions: Any
-    segment: Any
-    """A number for each prompt and each response of a row; 0 for padding."""
-    parent: Any
-    """The segment of the token's prompt."""
-    targets: Any
-    loss_mask: Any
-    fields: dict[str, Any]
+    mask: TreeMask
+    ancestry: Ancestry
     routes: PackedRoutes | None
     """None in a dense model."""
+    predictions: Predictions
 
 
 class Place(NamedTuple):
-    """Where a sequence's tokens are predicted in a micro-batch."""
+    """Where a sequence's predictions are in a micro-batch."""
 
     sequence_index: int
-    row: int
+    shard: int
     span: slice
 
 
-@dataclass
-class PrefixGroup:
-    """A prompt, and the indices of those of its sequences that share a row."""
+def deal(rows: Sequence[Row], shards: int, rows_per_shard: int) -> Iterator[list[list[Row]]]:
+    """For each micro-batch, the rows of each shard.
 
-    prompt_tokens: np.ndarray
-    positions: int
-    is_repeat: bool
-    """Whether an earlier group has the same prompt."""
-    members: list[int] = field(default_factory=list)
-
-
-Row = list[PrefixGroup]
-
-
-def pack(sequences: Sequence[CheckedSequence], row_tokens: int) -> list[Row]:
-    """Put the sequences into few rows: the largest prefix group first, each where it fits best."""
-    rows: list[Row] = []
-    room: list[tuple[int, int]] = []  # each row's free positions and its index, in rising order
-    groups = _prefix_groups(sequences, row_tokens)
-    for group in sorted(groups, key=lambda group: group.positions, reverse=True):
-        tightest = bisect.bisect_left(room, (group.positions, 0))
-        if tightest < len(room):
-            free, index = room.pop(tightest)
-        else:
-            free = row_tokens
-            index = len(rows)
-            rows.append([])
-        rows[index].append(group)
-        bisect.insort(room, (free - group.positions, index))
-    return rows
+    Shards wait for each other in every layer. So rows of like cost run at the same time, and each
+    goes to the shard that has the least work so far.
+    """
+    costliest_first = sorted(rows, key=lambda row: row.attention_pairs, reverse=True)
+    size = shards * rows_per_shard
+    for start in range(0, len(rows), size):
+        by_shard: list[list[Row]] = [[] for _ in range(shards)]
+        costs = np.zeros(shards)
+        for row in costliest_first[start : start + size]:
+            shard = costs.argmin()
+            by_shard[shard].append(row)
+            is_full = len(by_shard[shard]) == rows_per_shard
+            costs[shard] += math.inf if is_full else row.attention_pairs
+        yield by_shard
 
 
 def micro_batches(
-    sequences: Sequence[CheckedSequence],
+    forest: Forest,
     rows: Sequence[Row],
     shape: BatchShape,
     shards: int,
     types: Mapping[str, FieldType],
     route_type: RouteType | None = None,
 ) -> Iterator[tuple[MicroBatch, list[Place]]]:
-    """Deal the rows to the shards in turn, with those of the fields that are in `types`."""
-    size = shards * shape.rows_per_shard
-    for start in range(0, len(rows), size):
+    """The arrays of the forest's rows, with those of the fields that are in `types`."""
+    for by_shard in deal(rows, shards, shape.rows_per_shard):
         batch = empty_batch(shape, shards, types, route_type)
         places = []
-        for number, groups in enumerate(rows[start : start + size]):
-            turn, shard = divmod(number, shards)
-            places += _fill_row(batch, shard * shape.rows_per_shard + turn, groups, sequences)
+        for shard, own_rows in enumerate(by_shard):
+            places += _fill_shard(batch, shape, shard, own_rows, forest)
         yield batch, places
 
 
 def empty_batch(
     shape: BatchShape, shards: int, types: Mapping[str, FieldType], route_type: RouteType | None
 ) -> MicroBatch:
-    size = (shards * shape.rows_per_shard, shape.row_tokens)
+    by_row = (shards * shape.rows_per_shard, shape.row_tokens)
+    by_shard = (shards, shape.tokens)
+    fields = {name: np.zeros(by_shard + kind.shape, kind.dtype) for name, kind in types.items()}
     return MicroBatch(
-        tokens=np.zeros(size, np.int32),
-        positions=np.zeros(size, np.int32),
-        segment=np.zeros(size, np.int32),
-        parent=np.zeros(size, np.int32),
-        targets=np.zeros(size, np.int32),
-        loss_mask=np.zeros(size, bool),
-        fields={name: np.zeros(size + kind.shape, kind.dtype) for name, kind in types.items()},
-        routes=PackedRoutes.empty(size, route_type) if route_type else None,
+        tokens=np.zeros(by_row, np.int32),
+        mask=TreeMask(positions=np.zeros(by_row, np.int32), subtree_end=np.zeros(by_row, np.int32)),
+        ancestry=Ancestry(parent=np.full(by_row, -1, np.int32), level=np.zeros(by_row, np.int32)),
+        routes=PackedRoutes.empty(by_row, route_type) if route_type else None,
+        predictions=Predictions(
+            source=np.zeros(by_shard, np.int32),
+            targets=np.zeros(by_shard, np.int32),
+            segment=np.zeros(by_shard, np.int32),
+            fields=fields,
+        ),
     )
 
 
-def _prefix_groups(sequences: Sequence[CheckedSequence], row_tokens: int) -> list[PrefixGroup]:
-    """A prompt whose responses do not all fit into one row gets a group for each row."""
-    by_prompt = defaultdict(list)
-    for index, sequence in enumerate(sequences):
-        if sequence.loss_mask.any():
-            by_prompt[sequence.prompt_key].append(index)
-    all_groups = []
-    for indices in by_prompt.values():
-        prompt = sequences[indices[0]].prompt_tokens
-        groups: list[PrefixGroup] = []
-        for index in sorted(indices, key=lambda index: -len(sequences[index].tokens)):
-            length = len(sequences[index].tokens)
-            fitting = (group for group in groups if group.positions + length <= row_tokens)
-            group = next(fitting, None)
-            if group is None:
-                group = PrefixGroup(
-                    prompt_tokens=prompt, positions=len(prompt) - 1, is_repeat=bool(groups)
-                )
-                groups.append(group)
-            group.members.append(index)
-            group.positions += length
-        all_groups += groups
-    return all_groups
-
-
-def _fill_row(
-    batch: MicroBatch, row: int, groups: Row, sequences: Sequence[CheckedSequence]
+def _fill_shard(
+    batch: MicroBatch, shape: BatchShape, shard: int, rows: Sequence[Row], forest: Forest
 ) -> list[Place]:
+    predictions = batch.predictions
+    places: list[Place] = []
     end = 0
-    segment = 0
-
-    def append(
-        sequence: CheckedSequence, positions: slice, parent: int, is_repeat: bool = False
-    ) -> slice:
-        nonlocal end, segment
-        tokens = np.concatenate([sequence.prompt_tokens, sequence.tokens])[positions]
-        span = slice(end, end + len(tokens))
-        end = span.stop
-        segment += 1
-        batch.tokens[row, span] = tokens
-        batch.positions[row, span] = positions.start + np.arange(len(tokens))
-        batch.segment[row, span] = segment
-        batch.parent[row, span] = parent
-        if batch.routes is not None:
-            batch.routes.is_counted[row, span] = not is_repeat
-            if sequence.routes is not None:
-                batch.routes.routes[row, span] = sequence.routes[positions]
-                batch.routes.is_replayed[row, span] = True
-        return span
-
-    places = []
-    for group in groups:
-        shared = len(group.prompt_tokens) - 1
-        parent = segment + 1
-        append(sequences[group.members[0]], slice(0, shared), parent, group.is_repeat)
-        for index in group.members:
-            sequence = sequences[index]
-            span = append(sequence, slice(shared, sequence.positions), parent)
-            batch.targets[row, span] = sequence.tokens
-            batch.loss_mask[row, span] = sequence.loss_mask
-            for name, values in batch.fields.items():
-                values[row, span] = sequence.fields[name]
-            places.append(Place(sequence_index=index, row=row, span=span))
+    path = np.zeros(shape.row_tokens, np.int32)  # where the latest node's ancestors are in the row
+    for number, row in enumerate(rows):
+        row_index = shard * shape.rows_per_shard + number
+        for placed in row.nodes:
+            _fill_node(batch, row_index, placed, forest)
+            node = placed.node
+            path[node.start : node.end] = np.arange(placed.span.start, placed.span.stop)
+            for index in node.endings:
+                sequence = forest.sequences[index]
+                span = slice(end, end + sequence.prediction_count)
+                end = span.stop
+                places.append(Place(sequence_index=index, shard=shard, span=span))
+                sources = path[sequence.predicting_positions]
+                predictions.source[shard, span] = number * shape.row_tokens + sources
+                predictions.targets[shard, span] = sequence.tokens[sequence.loss_mask]
+                predictions.segment[shard, span] = len(places)
+                for name, values in predictions.fields.items():
+                    values[shard, span] = sequence.fields[name][sequence.loss_mask]
+                if batch.routes is not None:
+                    own = path[forest.first_own[index] : node.end]
+                    batch.routes.is_counted[row_index, own] = True
     return places
+
+
+def _fill_node(batch: MicroBatch, row: int, placed: PlacedNode, forest: Forest) -> None:
+    node = placed.node
+    span = placed.span
+    sequence = forest.sequences[node.sequence]
+    batch.tokens[row, span] = sequence.read_tokens[node.start : node.end]
+    batch.mask.positions[row, span] = np.arange(node.start, node.end)
+    batch.mask.subtree_end[row, span] = placed.subtree_end
+    batch.ancestry.parent[row, span] = np.arange(span.start - 1, span.stop - 1)
+    batch.ancestry.parent[row, span.start] = placed.parent
+    batch.ancestry.level[row, span] = placed.level
+    if batch.routes is not None and sequence.routes is not None:
+        batch.routes.routes[row, span] = sequence.routes[node.start : node.end]
+        batch.routes.is_replayed[row, span] = True

@@ -25,7 +25,7 @@ class _Result(NamedTuple):
     """What a forward pass gives."""
 
     logprobs: PerToken
-    """The log-probability of each target that has a loss; else 0, like `entropy`."""
+    """The log-probability of each prediction's target. Padding has 0, as in `entropy`."""
     entropy: PerToken
     own_routes: AllRoutes | None
     handed_on: Params
@@ -97,9 +97,9 @@ class TrainerPrograms:
             inputs = LossInputs(
                 logprobs=result.logprobs,
                 entropy=result.entropy,
-                segment=batch.segment,
-                loss_mask=batch.loss_mask,
-                fields=batch.fields,
+                segment=batch.predictions.segment,
+                loss_mask=batch.predictions.segment > 0,
+                fields=batch.predictions.fields,
             )
             metrics = loss(inputs)
             counts = None
@@ -148,7 +148,7 @@ class TrainerPrograms:
         )
         output = transformer(
             batch.tokens,
-            batch.positions,
+            batch.mask.positions,
             operations,
             dtype=self._dtype,
             routes=None if batch.routes is None else batch.routes.to_replay(),
@@ -158,18 +158,19 @@ class TrainerPrograms:
         # Each shard has the head, so that it is gathered once and its gradient is reduced once.
         head = transformer.head.astype(self._dtype)
         heads = jnp.broadcast_to(head, (shards, *head.shape))
+        predictions = batch.predictions
         logprobs, entropy = target_logprobs(
             self._distribution,
-            by_shard(output.hidden),
+            jnp.take_along_axis(by_shard(output.hidden), predictions.source[..., None], axis=1),
             place(heads, ("batch", "vocab", None)),
-            by_shard(batch.targets),
-            by_shard(batch.loss_mask),
+            predictions.targets,
+            predictions.segment > 0,
             chunk_tokens=shape.head_chunk_tokens,
             with_entropy=with_entropy,
         )
         return _Result(
-            logprobs=logprobs.reshape(batch.tokens.shape),
-            entropy=entropy.reshape(batch.tokens.shape),
+            logprobs=logprobs,
+            entropy=entropy,
             own_routes=output.routes,
             handed_on=scan.handed_on,
         )

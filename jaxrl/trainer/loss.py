@@ -30,7 +30,7 @@ Metrics = dict[str, Array]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Outputs:
-    """What the model makes of a micro-batch, in which many sequences lie side by side."""
+    """What the model predicts in a micro-batch, in which many sequences lie side by side."""
 
     logprobs: PerToken
     """The log-probability of each token, given all the tokens before it."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxrl.distributed.mesh import device_bytes, platform
 from jaxrl.kernels.xla.attention import DENSE_TOKENS, packed_attention
-from jaxrl.kernels.xla.packed_delta import SLOTS, Chunking
+from jaxrl.kernels.xla.packed_delta import USUAL_SLOTS, Chunking
 from jaxrl.models.model import Model
 from jaxrl.models.spec import DeltaNetSpec, LayerSpec
 
@@ -54,7 +54,7 @@ def _layer_bytes(model: Model, layer: LayerSpec, row_tokens: int) -> int:
         chunking = Chunking.on(platform(model.mesh))
         values = mixer.value_heads * mixer.value_dim
         total += width * (2 * mixer.key_heads * mixer.channels + 4 * values)
-        state_bytes = SLOTS * _FLOAT32_BYTES * values * mixer.key_dim
+        state_bytes = USUAL_SLOTS * _FLOAT32_BYTES * values * mixer.key_dim
         total += state_bytes // min(row_tokens, chunking.chunk_tokens * chunking.block_chunks)
     elif model.kernels.packed_attention is packed_attention and row_tokens <= DENSE_TOKENS:
         total += (_FLOAT32_BYTES + width) * mixer.heads * row_tokens  # dense scores

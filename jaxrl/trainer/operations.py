@@ -1,5 +1,6 @@
 """The transformer's operations in the trainer: on packed rows, over the whole mesh."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array
 
 from jaxrl.distributed.mesh import Axes, constrain, platform, sharding
-from jaxrl.kernels.attention import AttentionOptions, PrefixMask
+from jaxrl.kernels.attention import AttentionOptions
 from jaxrl.kernels.backends import Kernels
 from jaxrl.kernels.delta import DeltaInputs
 from jaxrl.kernels.experts import ExpertInputs
@@ -22,7 +23,7 @@ from jaxrl.trainer.sizes import BatchShape
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerOperations:
-    """The `Operations` of one micro-batch. A token sees its prompt and its own response."""
+    """The `Operations` of one micro-batch. A token sees its ancestors in the forest."""
 
     spec: ModelSpec
     mesh: Mesh
@@ -46,32 +47,32 @@ class TrainerOperations:
             out_specs=by_head,
             check_vma=False,
         )
-        return per_device(q, k, v, self._mask), None
+        return per_device(q, k, v, self.batch.mask), None
 
     def recur(self, inputs: DeltaInputs, cache: None) -> tuple[Array, None]:
         assert self.spec.delta_net is not None
-        key_dim = self.spec.delta_net.key_dim
-        chunking = Chunking.on(platform(self.mesh))
+        run = functools.partial(
+            packed_delta,
+            key_dim=self.spec.delta_net.key_dim,
+            slots=self.shape.state_slots,
+            chunking=Chunking.on(platform(self.mesh)),
+        )
         by_head = sharding(self.mesh, inputs.mixed.shape, ("batch", None, "heads", None)).spec
         by_input = jax.tree.map(lambda _: by_head, inputs)
         by_input = by_input._replace(conv=PartitionSpec(None, by_head[2]))
         per_device = jax.shard_map(
-            lambda inputs, mask: packed_delta(inputs, mask, key_dim, chunking),
+            run,
             mesh=self.mesh,
-            in_specs=(by_input, PartitionSpec(by_head[0])),
+            in_specs=(by_input, PartitionSpec(by_head[0]), PartitionSpec(by_head[0])),
             out_specs=by_head,
             check_vma=False,
         )
-        return per_device(inputs, self._mask), None
+        return per_device(inputs, self.batch.mask, self.batch.ancestry), None
 
     def run_experts(self, inputs: ExpertInputs) -> Array:
-        is_token = self.batch.segment[..., None] > 0
+        is_token = self.batch.mask.subtree_end[..., None] > 0
         routes = jnp.where(is_token, inputs.routes, -1)
         return sharded_experts(self.mesh, self.kernels.experts, inputs._replace(routes=routes))
 
     def constrain(self, x: Array, axes: Axes) -> Array:
         return constrain(self.mesh, x, axes)
-
-    @property
-    def _mask(self) -> PrefixMask:
-        return PrefixMask(segment=self.batch.segment, parent=self.batch.parent)

@@ -9,30 +9,45 @@ from jax.profiler import TraceAnnotation
 
 from jaxrl.distributed.mesh import batch_sharding, batch_shards, put_batch
 from jaxrl.models.model import Model
-from jaxrl.trainer.batch import MicroBatch, Place, empty_batch, micro_batches, pack
+from jaxrl.trainer.batch import MicroBatch, Place, empty_batch, micro_batches
+from jaxrl.trainer.forest import Forest
+from jaxrl.trainer.packing import pack
 from jaxrl.trainer.routes import route_type
+from jaxrl.trainer.row import Row
 from jaxrl.trainer.sequence import CheckedSequence, FieldType
-from jaxrl.trainer.sizes import BatchShape
+from jaxrl.trainer.sizes import BatchShape, BatchSizer
+
+_MOST_REPEATS = 1.2
+"""Rows are widened while they hold more than this many times the distinct prefixes."""
 
 
 class PackedSequences:
-    """The sequences of one call, packed into rows."""
+    """The sequences of one call, packed into rows. At least one must have a loss."""
 
     def __init__(
-        self, model: Model, sequences: Sequence[CheckedSequence], shape: BatchShape
+        self, model: Model, sequences: Sequence[CheckedSequence], sizer: BatchSizer
     ) -> None:
         self._model = model
         self._sequences = sequences
-        self.shape = shape
         with TraceAnnotation("packing"):
-            self._rows = pack(sequences, shape.row_tokens)
+            self._forest = Forest(sequences)
+            for shape in sizer.shapes_for(sequences):
+                bundles = pack(self._forest, shape.row_tokens)
+                positions = sum(bundle.positions for bundle in bundles)
+                repeats_little = positions <= _MOST_REPEATS * self._forest.positions
+                # Fewer rows than shards would repeat less, but leave devices idle.
+                if repeats_little or len(bundles) <= batch_shards(model.mesh):
+                    break
+            self.rows = [Row(sequences, bundle.members) for bundle in bundles]
+        self.shape = sizer.with_levels(shape, max(row.levels for row in self.rows))
+        self.positions = sum(row.positions for row in self.rows)
+        """The positions that a pass computes, without padding."""
 
     @property
     def forward_flops(self) -> float:
         """The useful work of one forward pass, without padding."""
-        positions = sum(group.positions for row in self._rows for group in row)
-        targets = sum(int(sequence.loss_mask.sum()) for sequence in self._sequences)
-        return self._model.network.forward_flops(positions, targets)
+        targets = sum(sequence.prediction_count for sequence in self._sequences)
+        return self._model.network.forward_flops(self.positions, targets)
 
     def run(
         self, one_pass: Callable[[MicroBatch], jax.Array], types: Mapping[str, FieldType]
@@ -47,12 +62,13 @@ class PackedSequences:
         def hand_out(packed: jax.Array, places: list[Place]) -> None:
             on_host = np.asarray(packed)
             for place in places:
-                results[place.sequence_index][:] = on_host[place.row, place.span]
+                has_loss = self._sequences[place.sequence_index].loss_mask
+                results[place.sequence_index][has_loss] = on_host[place.shard, place.span]
 
         running = None
         batches = micro_batches(
-            self._sequences,
-            self._rows,
+            self._forest,
+            self.rows,
             self.shape,
             batch_shards(mesh),
             types,
@@ -69,9 +85,9 @@ class PackedSequences:
         return results
 
 
-def global_shape(model: Model, shape: BatchShape) -> tuple[int, int]:
-    """The rows and tokens of a whole micro-batch, over all shards."""
-    return batch_shards(model.mesh) * shape.rows_per_shard, shape.row_tokens
+def loss_shape(model: Model, shape: BatchShape) -> tuple[int, int]:
+    """The shape of the arrays that a loss sees: the shards, and the predictions of each."""
+    return batch_shards(model.mesh), shape.tokens
 
 
 def abstract_batch(model: Model, shape: BatchShape, types: Mapping[str, FieldType]) -> MicroBatch:

@@ -81,7 +81,7 @@ class PackedRoutes(NamedTuple):
     routes: Any
     is_replayed: Any
     is_counted: Any
-    """False for padding, and for a prompt that another row of the same call has too."""
+    """False for padding, and for a prefix that another row of the same call counts."""
 
     @staticmethod
     def empty(size: tuple[int, int], kind: RouteType) -> "PackedRoutes":

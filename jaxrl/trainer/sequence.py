@@ -1,7 +1,7 @@
 """The trainer's input: a sequence of tokens, with the per-token data that a loss reads."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ Tokens = Sequence[int] | np.ndarray
 class TrainSequence:
     """A prompt, and the tokens after it that are trained on.
 
-    Sequences of one call that have the same prompt share its forward and backward pass.
+    Sequences of one call that begin alike share that prefix's forward and backward pass.
     """
 
     prompt_tokens: Tokens
@@ -46,19 +46,36 @@ class CheckedSequence:
     routes: np.ndarray | None
 
     @functools.cached_property
-    def prompt_key(self) -> tuple[bytes, bytes]:
-        """It is equal for sequences that can share their prompt: tokens and routes must agree.
+    def predicting_positions(self) -> np.ndarray:
+        """For each token that has a loss, the position before it."""
+        return len(self.prompt_tokens) - 1 + np.flatnonzero(self.loss_mask)
 
-        The prompt's last token is not shared, so its routes may differ.
-        """
-        shared = len(self.prompt_tokens) - 1
-        routes = b"" if self.routes is None else self.routes[:shared].tobytes()
-        return self.prompt_tokens.tobytes(), routes
+    @functools.cached_property
+    def prediction_count(self) -> int:
+        return len(self.predicting_positions)
 
-    @property
+    @functools.cached_property
     def positions(self) -> int:
-        """How many tokens the model reads. The last token is only predicted."""
-        return len(self.prompt_tokens) + len(self.tokens) - 1
+        """How many tokens the model reads: those before the last one that has a loss."""
+        return int(self.predicting_positions[-1]) + 1 if self.prediction_count else 0
+
+    @functools.cached_property
+    def read_tokens(self) -> np.ndarray:
+        return np.concatenate([self.prompt_tokens, self.tokens])[: self.positions]
+
+    def key_at(self, position: int) -> Hashable:
+        """All that the model is given at a position."""
+        routes = None if self.routes is None else self.routes[position].tobytes()
+        return self.read_tokens.item(position), routes
+
+    def first_difference(self, other: "CheckedSequence", start: int, end: int) -> int:
+        """Where this sequence ends or leaves the other, or `end`. They must agree at `start`."""
+        span = slice(start, min(end, self.positions))
+        differs = self.read_tokens[span] != other.read_tokens[span]
+        if self.routes is not None and other.routes is not None:
+            differs |= (self.routes[span] != other.routes[span]).any(axis=(1, 2))
+        offset = int(differs.argmax())
+        return start + offset if differs[offset] else span.stop
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 Each shape is a compilation. A run's largest shape holds the longest sequence that its config
 allows. Smaller ones are for responses of at most 256, 1,024, 4,096, ... tokens, so that an update
-pays for the lengths that it has. A shape never depends on earlier calls, so a resume has the same.
+pays for the lengths that it has. Where long prefixes would be repeated in many rows, the rows are
+made twice as wide, and twice again. A shape never depends on earlier calls, so a resume has the
+same.
 """
 
 import math
@@ -13,6 +15,7 @@ from dataclasses import dataclass, replace
 from jaxrl.distributed.mesh import batch_shards, platform, round_up
 from jaxrl.errors import InputError
 from jaxrl.kernels.xla.attention import DENSE_TOKENS
+from jaxrl.kernels.xla.packed_delta import USUAL_SLOTS
 from jaxrl.models.model import Model
 from jaxrl.models.spec import ModelSpec
 from jaxrl.trainer.memory import can_stack_layers, fitting_tokens
@@ -21,6 +24,8 @@ from jaxrl.trainer.sequence import CheckedSequence
 _SHORTEST_LIMIT = 256
 _LIMIT_GROWTH = 4
 _ROWS_PER_EXPERT = 128
+_ROW_OVER_PREFIX = 8
+"""In a row this many times as long as a prefix, repeating the prefix adds little."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +38,17 @@ class BatchDemand:
     longest_prompt_tokens: int
     response_tokens: int
     """The most that a sequence has after its prompt."""
+    branches: bool = False
+    """Whether sequences may share much more than their prompt, as an episode's turns do."""
 
     @property
     def longest_positions(self) -> int:
         return self.longest_prompt_tokens + self.response_tokens - 1
+
+    @property
+    def group_tokens(self) -> int:
+        """The positions of a usual group whose responses all have the full length."""
+        return max(1, self.usual_prompt_tokens - 1 + self.group_size * self.response_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +65,13 @@ class BatchShape:
     """Whether a repeating block of layers is compiled once. A CPU runs faster without that."""
     stack_layers: bool = False
     """Whether a scan has room for a stacked copy of the layers. Otherwise it picks each in turn."""
+    state_slots: int = USUAL_SLOTS
+    """The levels of a forest for which linear attention holds a state."""
+
+    @property
+    def tokens(self) -> int:
+        """The positions of a shard. It has room for as many predictions."""
+        return self.rows_per_shard * self.row_tokens
 
 
 class BatchSizer:
@@ -65,25 +84,49 @@ class BatchSizer:
         self.expected_shapes = self._shapes_for(demand) if demand else []
         """The shapes for the demand, smallest first. None has more tokens than the last."""
 
-    def shape_for(self, sequences: Sequence[CheckedSequence]) -> BatchShape:
+    def shapes_for(self, sequences: Sequence[CheckedSequence]) -> list[BatchShape]:
+        """The usual shape for these sequences, and then the wider ones that there is memory for."""
         longest = max(sequence.positions for sequence in sequences)
-        for shape in self.expected_shapes:
-            if shape.longest_sample >= longest:
-                return shape
-        check_budget(self._budget, longest)
-        return self._shape(_demand_of(sequences), self._budget)
+        shape = next((x for x in self.expected_shapes if x.longest_sample >= longest), None)
+        if shape:
+            most_tokens = self.expected_shapes[-1].tokens
+        else:
+            check_budget(self._budget, longest)
+            demand = _demand_of(sequences)
+            shape = self._shape(demand, self._budget)
+            most_tokens = self._widest(demand, shape).tokens
+        shapes = [shape]
+        while (row := min(2 * shapes[-1].row_tokens, most_tokens)) > shapes[-1].row_tokens:
+            rows = max(1, shape.tokens // row)
+            shapes.append(replace(shape, row_tokens=row, rows_per_shard=rows))
+        return shapes
+
+    def with_levels(self, shape: BatchShape, levels: int) -> BatchShape:
+        """The shape, with states enough for a forest of so many levels."""
+        if self._model.spec.delta_net is None:
+            return shape
+        return replace(shape, state_slots=round_up(levels, USUAL_SLOTS))
 
     def _shapes_for(self, demand: BatchDemand) -> list[BatchShape]:
         check_budget(self._budget, demand.longest_positions)
         largest = self._shape(demand, self._budget)
-        most_tokens = largest.rows_per_shard * largest.row_tokens
         shapes = []
         limit = _SHORTEST_LIMIT
         while limit < demand.response_tokens:
-            shape = self._shape(replace(demand, response_tokens=limit), self._budget, most_tokens)
+            smaller = replace(demand, response_tokens=limit)
+            shape = self._shape(smaller, self._budget, largest.tokens)
             shapes.append(replace(shape, head_chunk_tokens=largest.head_chunk_tokens))
             limit *= _LIMIT_GROWTH
-        return [*shapes, largest]
+        widest = self._widest(demand, largest)
+        return [*shapes, largest] if widest == largest else [*shapes, largest, widest]
+
+    def _widest(self, demand: BatchDemand, shape: BatchShape) -> BatchShape:
+        """One row that holds the longest prefix several times, if that has more than `shape`."""
+        prefix = demand.longest_positions if demand.branches else demand.usual_prompt_tokens
+        of_shard = math.ceil(demand.groups / batch_shards(self._model.mesh)) * demand.group_tokens
+        wanted = round_up(min(_ROW_OVER_PREFIX * prefix, of_shard), 128)
+        row = min(wanted, self._budget or fitting_tokens(self._model, wanted)) // 128 * 128
+        return replace(shape, row_tokens=row, rows_per_shard=1) if row > shape.tokens else shape
 
     def _shape(
         self, demand: BatchDemand, budget: int | None, most_tokens: int | None = None
@@ -91,11 +134,11 @@ class BatchSizer:
         mesh = self._model.mesh
         on_cpu = platform(mesh) == "cpu"
         longest = min(demand.longest_positions, budget or demand.longest_positions)
-        # A row should hold a whole group, or two small ones. But attention's cost grows with the
-        # row, so stop where repeating the prompt in another row adds only an eighth.
-        prompt = demand.usual_prompt_tokens
-        group = max(1, prompt - 1 + demand.group_size * demand.response_tokens)
-        wanted = 2 * group if group <= 128 else min(group, max(8 * prompt, DENSE_TOKENS))
+        # A row should hold a whole group, or two small ones. But a wide row takes memory, so stop
+        # where repeating the prompt in another row adds little.
+        group = demand.group_tokens
+        enough = max(_ROW_OVER_PREFIX * demand.usual_prompt_tokens, DENSE_TOKENS)
+        wanted = 2 * group if group <= 128 else min(group, enough)
         row = round_up(max(wanted, longest), 64 if on_cpu and wanted > 256 else 128)
 
         if budget is None:
@@ -140,9 +183,9 @@ def check_budget(budget: int | None, longest_positions: int) -> None:
 
 def _demand_of(sequences: Sequence[CheckedSequence]) -> BatchDemand:
     """The demand of one call, rounded up so that similar calls share a shape."""
-    group_sizes = Counter(sequence.prompt_key for sequence in sequences)
+    group_sizes = Counter(sequence.prompt_tokens.tobytes() for sequence in sequences)
     response = _bucket(max(len(sequence.tokens) for sequence in sequences), least=16)
-    longest = _bucket(max(sequence.positions for sequence in sequences) + 1, least=32)
+    longest = _bucket(max(len(x.prompt_tokens) + len(x.tokens) for x in sequences), least=32)
     prompt = _bucket(max(len(sequence.prompt_tokens) for sequence in sequences), least=16)
     return BatchDemand(
         groups=_bucket(len(group_sizes), least=1),
@@ -151,6 +194,7 @@ def _demand_of(sequences: Sequence[CheckedSequence]) -> BatchDemand:
         # The longest prompt need not have the longest response.
         longest_prompt_tokens=min(prompt, longest - response + 1),
         response_tokens=response,
+        branches=True,
     )
 
 

@@ -26,7 +26,7 @@ from jaxrl.trainer.batch import MicroBatch
 from jaxrl.trainer.forward import TrainerPrograms
 from jaxrl.trainer.loss import LossFunction, StaticLoss, merge_metrics, trace_loss
 from jaxrl.trainer.optimizer import Optimizer, scheduled_rate
-from jaxrl.trainer.passes import PackedSequences, abstract_batch, global_shape
+from jaxrl.trainer.passes import PackedSequences, abstract_batch, loss_shape
 from jaxrl.trainer.routes import route_metrics
 from jaxrl.trainer.sequence import TrainSequence, check_sequences, field_types
 from jaxrl.trainer.sizes import BatchDemand, BatchShape, BatchSizer
@@ -66,6 +66,8 @@ class Trainer:
         self.sizer = BatchSizer(model, demand, self.settings.micro_batch_tokens_per_shard)
         self.flops = 0.0
         """The useful floating-point operations of all passes so far."""
+        self.trained_positions = 0
+        """The positions that `forward_backward` has computed so far, without padding."""
         self._programs = TrainerPrograms(
             network=model.network,
             mesh=model.mesh,
@@ -98,10 +100,10 @@ class Trainer:
         Other `params` may stand in for the trainer's own.
         """
         checked = check_sequences(self.model, sequences)
-        if not checked:
-            return []
+        if not any(sequence.prediction_count for sequence in checked):
+            return [np.zeros(len(sequence.tokens), np.float32) for sequence in checked]
         used = self.params if params is None else self.model.place(params)
-        packed = PackedSequences(self.model, checked, self.sizer.shape_for(checked))
+        packed = PackedSequences(self.model, checked, self.sizer)
         self.flops += packed.forward_flops
         self.wait_for_compilation()
         return packed.run(lambda batch: self._programs.logprobs(packed.shape, used, batch), {})
@@ -124,12 +126,12 @@ class Trainer:
         checked = check_sequences(self.model, sequences)
         params = self.params
         self.wait_for_compilation()
-        if not any(sequence.loss_mask.any() for sequence in checked):
+        if not any(sequence.prediction_count for sequence in checked):
             self._gradients = self._gradients or self._programs.zero_gradients()
             zeros = [np.zeros(len(sequence.tokens), np.float32) for sequence in checked]
             return {"loss": 0.0} | ({"logprobs": zeros} if return_logprobs else {})
-        packed = PackedSequences(self.model, checked, self.sizer.shape_for(checked))
-        loss = trace_loss(loss_fn, global_shape(self.model, packed.shape), field_types(checked))
+        packed = PackedSequences(self.model, checked, self.sizer)
+        loss = trace_loss(loss_fn, loss_shape(self.model, packed.shape), field_types(checked))
         if self._gradients is None:
             self.model.make_room()
             self._gradients = self._programs.zero_gradients()
@@ -153,6 +155,7 @@ class Trainer:
             self._drop_gradient()
             raise
         self.flops += self.model.network.passes_per_gradient * packed.forward_flops
+        self.trained_positions += packed.positions
         metrics: dict[str, Any] = merge_metrics(jax.device_get(metrics_by_batch))
         self._loss += metrics["loss"]
         if route_counts:
@@ -234,7 +237,7 @@ class Trainer:
             batch = abstract_batch(self.model, shape, {})
             return {"forward": Program(self._programs.logprobs, (shape, params, batch))}
         optimizer = self._require_optimizer("an update")
-        traced = trace_loss(loss, global_shape(self.model, shape), loss.field_types)
+        traced = trace_loss(loss, loss_shape(self.model, shape), loss.field_types)
         batch = abstract_batch(self.model, shape, dict(traced.used_types))
         trained = self.model.abstract_trained
         state = optimizer.abstract_state

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxrl.kernels.attention import AttentionOptions, PrefixMask
+from jaxrl.kernels.attention import AttentionOptions, TreeMask
 from jaxrl.kernels.backends import choose_kernels, flash_attention
 from jaxrl.kernels.cpu.tiled import tiled_attention
 from jaxrl.kernels.shapes import Heads, KernelShapes
@@ -32,17 +32,19 @@ def _interpret_tpu_kernels():
 
 def packed(rows, width):
     """The mask of rows of (prompt length, response lengths), and each sample's places in it."""
-    mask, samples = PrefixMask(*np.zeros((2, len(rows), width), np.int32)), []
+    mask, samples = TreeMask(*np.zeros((2, len(rows), width), np.int32)), []
     for row, groups in enumerate(rows):
         end = 0
         for prompt, responses in groups:
-            root, shared = 2 * end + 1, range(end, end + prompt)
-            mask.segment[row, shared], end = root, shared.stop
+            shared = range(end, end + prompt)
+            mask.positions[row, shared] = range(prompt)
+            end = shared.stop
             for length in responses:
                 own = range(end, end + length)
-                mask.segment[row, own], end = 2 * end + 2, own.stop
+                mask.positions[row, own] = range(prompt, prompt + length)
+                mask.subtree_end[row, own] = end = own.stop
                 samples.append((row, np.array([*shared, *own])))
-            mask.parent[row, shared.start : end] = root
+            mask.subtree_end[row, shared] = end
     return mask, samples
 
 

@@ -42,7 +42,8 @@ def test_rows_of_the_head_beyond_the_tokenizer_get_no_probability():
 def test_chunks_give_the_dense_values_and_gradients(chunk):
     random = np.random.default_rng(0)
     hidden, head = (random.normal(size=s).astype(np.float32) for s in ((2, 10, 6), (11, 6)))
-    targets, wanted = random.integers(11, size=(2, 10)), random.random((2, 10)) < 0.6
+    targets = random.integers(11, size=(2, 10))
+    wanted = np.arange(10) < np.array([[4], [7]])
     probe = random.normal(size=(2, 2, 10))
 
     def chunked(hidden, head):

@@ -7,41 +7,16 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.kernels.attention import PrefixMask
 from jaxrl.kernels.delta import DeltaInputs
 from jaxrl.kernels.xla.packed_delta import Chunking, packed_delta
 from jaxrl.models.spec import DeltaNetSpec
+from tests import forests
 from tests.models import tiny
 
 SPEC = DeltaNetSpec(key_heads=2, value_heads=4, key_dim=4, value_dim=3, conv_width=4)
-ROWS = 24
 TOKENS = 45
-
-
-def random_rows(random):
-    """A mask, and each sequence's tokens as indices into the flattened rows.
-
-    Prompts and responses may be shorter than the convolution, and longer than a block.
-    """
-    segment, parent = np.zeros((2, ROWS, TOKENS), np.int32)
-    sequences = []
-    for row in range(ROWS):
-        end = 0
-        number = 0
-        while True:
-            prompt = random.choice([0, 1, 2, 4, 8, 13])
-            responses = random.choice([1, 2, 3, 7, 17], size=random.integers(1, 5))
-            if end + prompt + responses.sum() > TOKENS:
-                break
-            parent[row, end : end + prompt + responses.sum()] = number + 1
-            spans = []
-            for length in (prompt, *responses):
-                number += 1
-                segment[row, end : end + length] = number
-                spans.append(row * TOKENS + np.arange(end, end + length))
-                end += length
-            sequences += [np.concatenate([spans[0], span]) for span in spans[1:]]
-    return PrefixMask(segment=segment, parent=parent), sequences
+((BATCH, _),) = forests.packed(forests.random_sequences(np.random.default_rng(0), 200, 36), TOKENS)
+ROWS = len(BATCH.tokens)
 
 
 def random_inputs(random):
@@ -74,9 +49,11 @@ def with_gradients(function, inputs, indices, cotangent):
 
 
 @pytest.mark.parametrize(("chunk_tokens", "block_chunks"), [(8, 1), (4, 3 * ROWS)])
-def test_each_branch_goes_on_from_its_prompt(chunk_tokens, block_chunks):
+def test_each_branch_goes_on_from_its_fork(chunk_tokens, block_chunks):
     random = np.random.default_rng(0)
-    mask, sequences = random_rows(random)
+    sequences = [row * TOKENS + path for row, path in forests.leaf_paths(BATCH)]
+    slots = int(BATCH.ancestry.level.max()) + 1
+    assert slots >= 3
     inputs = random_inputs(random)
     indices = np.array([np.pad(own, (0, TOKENS - len(own))) for own in sequences])
     is_token = np.array([np.arange(TOKENS) < len(own) for own in sequences])
@@ -87,7 +64,9 @@ def test_each_branch_goes_on_from_its_prompt(chunk_tokens, block_chunks):
 
     def packed(inputs, indices):
         chunking = Chunking(chunk_tokens=chunk_tokens, block_chunks=block_chunks)
-        outputs = packed_delta(inputs, mask, SPEC.key_dim, chunking)
+        outputs = packed_delta(
+            inputs, BATCH.mask, BATCH.ancestry, key_dim=SPEC.key_dim, slots=slots, chunking=chunking
+        )
         return outputs.reshape(-1, *outputs.shape[2:])[indices]
 
     found, gradients = with_gradients(packed, inputs, indices, cotangent)

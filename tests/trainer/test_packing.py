@@ -2,27 +2,17 @@
 
 import random
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from jaxrl.algorithms.minibatch import split_minibatches
 from jaxrl.algorithms.policy_gradient import PolicyLoss
-from jaxrl.trainer.batch import micro_batches, pack
-from jaxrl.trainer.sequence import check_sequences, field_types
-from jaxrl.trainer.sizes import BatchShape
+from jaxrl.trainer.forest import Forest
+from jaxrl.trainer.sequence import TrainSequence, field_types
 from jaxrl.types import Turn
+from tests import forests
 from tests.helpers import group, resolved, trajectory
-
-
-class AnyTokens:
-    """Stands in for a model, so that each token of a test can have an id of its own."""
-
-    spec = SimpleNamespace(max_position_embeddings=256)
-
-    def check_tokens(self, tokens, name, is_prompt=False):
-        return np.array(tokens, np.int32)
 
 
 def batches(groups, width=16, shards=1, rows=1, aggregation="token_mean", **settings):
@@ -30,28 +20,67 @@ def batches(groups, width=16, shards=1, rows=1, aggregation="token_mean", **sett
     config = resolved(algorithm__aggregation=aggregation, **changes)
     loss = PolicyLoss(settings=config.algorithm, user_surrogate=None)
     (minibatch,) = split_minibatches(groups, config, version=0, keep_all=loss.has_other_terms)
-    sequences = check_sequences(AnyTokens(), minibatch.sequences)
-    shape = BatchShape(
-        row_tokens=width,
-        rows_per_shard=rows,
-        longest_sample=width,
-        head_chunk_tokens=128,
-        scan_layers=False,
-    )
-    packed = micro_batches(sequences, pack(sequences, width), shape, shards, field_types(sequences))
-    return [batch for batch, _ in packed]
+    types = field_types(forests.checked(minibatch.sequences))
+    return [batch for batch, _ in forests.packed(minibatch.sequences, width, shards, rows, types)]
+
+
+def targets(batch):
+    return batch.predictions.targets[batch.predictions.segment > 0]
+
+
+def field(batch, name):
+    return batch.predictions.fields[name][batch.predictions.segment > 0]
 
 
 def loss_weights(batch):
-    return batch.fields["loss_weight"][batch.loss_mask]
+    return field(batch, "loss_weight")
 
 
 def test_a_prompt_stands_once_and_every_sampled_id_is_a_target_whatever_its_value():
-    responses = [trajectory(tokens=t, advantage=1.0) for t in ([5, 0, 6, 2], [2])]
+    responses = [trajectory(tokens=t, advantage=1.0) for t in ([5, 0, 6, 2], [2], [7, 2])]
     (batch,) = batches([group(responses, prompt=[1, 2, 9])], width=8)
-    assert batch.tokens.tolist() == [[1, 2, 9, 5, 0, 6, 9, 0]]
-    assert batch.positions.tolist() == [[0, 1, 2, 3, 4, 5, 2, 0]]
-    assert batch.targets[batch.loss_mask].tolist() == [5, 0, 6, 2, 2]
+    assert batch.tokens.tolist() == [[1, 2, 9, 5, 0, 6, 7, 0]]
+    assert batch.mask.positions.tolist() == [[0, 1, 2, 3, 4, 5, 3, 0]]
+    assert batch.mask.subtree_end.tolist() == [[7, 7, 7, 6, 6, 6, 7, 0]]
+    assert targets(batch).tolist() == [2, 5, 0, 6, 2, 7, 2]
+    assert batch.predictions.source[0, :7].tolist() == [2, 2, 3, 4, 5, 2, 6]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_in_a_random_forest_each_prediction_sees_its_own_past_and_no_prefix_is_twice_in_a_row(seed):
+    random = np.random.default_rng(seed)
+    sequences = forests.random_sequences(random, count=40, longest=24, vocabulary=3)
+    width = int(random.choice([24, 40, 100, 1000]))
+    expected = [
+        (index, [*x.prompt_tokens, *x.tokens[: place + 1]])
+        for index, x in enumerate(sequences)
+        for place in np.flatnonzero(x.loss_mask)
+    ]
+    found = []
+    positions = 0
+    for batch, places in forests.packed(sequences, width, shards=2, rows_per_shard=2):
+        for index, shard, span in places:
+            sources = batch.predictions.source[shard, span] + shard * 2 * width
+            for source, target in zip(sources, batch.predictions.targets[shard, span], strict=True):
+                row, column = divmod(source, width)
+                seen = np.flatnonzero(batch.mask.subtree_end[row, : column + 1] > column)
+                assert seen.tolist() == forests.path_to(batch, row, column).tolist()
+                assert batch.mask.positions[row, seen].tolist() == list(range(len(seen)))
+                found.append((index, [*batch.tokens[row, seen], target]))
+        tokens = np.argwhere(batch.mask.subtree_end > 0)
+        prefixes = {(row, *batch.tokens[row, forests.path_to(batch, row, i)]) for row, i in tokens}
+        assert len(prefixes) == len(tokens)
+        positions += len(tokens)
+    assert sorted(found) == sorted(expected)
+    distinct = {tuple(text[:end]) for _, text in expected for end in range(1, len(text))}
+    assert Forest(forests.checked(sequences)).positions == len(distinct) <= positions
+    assert positions == len(distinct) or width < 1000
+
+
+def test_an_episode_of_any_length_needs_few_states_and_no_deep_recursion():
+    turns = [TrainSequence([1] * turn, [2, 3]) for turn in range(1200, 0, -1)]
+    ((batch, _),) = forests.packed(turns, width=2400)
+    assert batch.ancestry.level.max() == 1
 
 
 def test_a_sample_without_loss_is_skipped_but_counts_in_the_mean():
@@ -77,14 +106,25 @@ def test_any_packing_holds_each_token_once_with_weights_that_sum_to_one(seed):
             count += length
         groups.append(group(responses, prompt=[1] * pick(1, 8)))
     result = batches(groups, width=pick(16, 60), shards=pick(1, 4), rows=pick(1, 3))
-    assert sorted(np.concatenate([b.targets[b.loss_mask] for b in result])) == list(range(count))
+    assert sorted(np.concatenate([targets(b) for b in result])) == list(range(count))
     assert sum(loss_weights(b).sum() for b in result) == pytest.approx(1)
 
 
-def test_rows_are_spread_over_the_shards():
-    groups = [group([trajectory(tokens=[3] * 15, advantage=1.0)])] * 2
-    (batch,) = batches(groups, shards=2, rows=2)
-    assert batch.loss_mask.any(1).tolist() == [True, False, True, False]
+def test_rows_of_like_cost_run_together_and_the_shards_get_like_shares():
+    # All rows are full. Attention costs the more, the longer a row's sequences are.
+    lengths = [7, 12, 9, 10, 8, 11]
+    sequences = [
+        TrainSequence([2 * row + part], [0] * size)
+        for row, length in enumerate(lengths)
+        for part, size in enumerate([length, 13 - length])
+    ]
+
+    def longest(**layout):
+        packed = forests.packed(sequences, width=13, shards=2, **layout)
+        return [(batch.mask.positions.max(axis=1) + 1).tolist() for batch, _ in packed]
+
+    assert longest(rows_per_shard=1) == [[12, 11], [10, 9], [8, 7]]
+    assert longest(rows_per_shard=2) == [[12, 9, 11, 10], [8, 1, 7, 1]]
 
 
 def test_a_masked_sample_leaves_the_divisor_too():
@@ -99,8 +139,8 @@ def test_turns_share_a_sequence_until_one_rewrites_the_past_and_only_they_have_a
     talk = replace(trajectory(tokens=[4, 2, 6, 2, 8, 2], advantage=1.0), turns=turns)
     talk.fields["sampled_logprobs"][:] = range(6)
     (batch,) = batches([group([talk])], width=12)
-    assert batch.tokens.tolist() == [[1, 3, 4, 2, 5, 6, 1, 3, 9, 5, 7, 8]]
-    assert np.flatnonzero(batch.loss_mask).tolist() == [1, 2, 4, 5, 10, 11]
-    assert batch.targets[batch.loss_mask].tolist() == [4, 2, 6, 2, 8, 2]
-    assert batch.fields["sampled_logprobs"][batch.loss_mask].tolist() == [0, 1, 2, 3, 4, 5]
+    assert batch.tokens.tolist() == [[1, 3, 4, 2, 5, 6, 9, 5, 7, 8, 0, 0]]
+    assert batch.predictions.source[0, :6].tolist() == [1, 2, 4, 5, 8, 9]
+    assert targets(batch).tolist() == [4, 2, 6, 2, 8, 2]
+    assert field(batch, "sampled_logprobs").tolist() == [0, 1, 2, 3, 4, 5]
     assert loss_weights(batch).sum() == pytest.approx(1)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.trainer.batch import pack
+from jaxrl.trainer.forest import Forest
 from jaxrl.trainer.sequence import check_sequences
 from tests import helpers
 from tests.models import tiny
@@ -121,13 +121,18 @@ def test_forward_replays_too_and_needs_one_program_with_routes_or_without(model,
 
 
 def test_prompts_are_shared_only_where_their_routes_agree(model):
-    (row,) = pack(check_sequences(model, make_sequences()), row_tokens=64)
-    assert sorted(sorted(group.members) for group in row) == [[0, 1, 2], [3], [4]]
+    sequences = check_sequences(model, make_sequences())
+    prefixes = {
+        (x.read_tokens[:end].tobytes(), None if x.routes is None else x.routes[:end].tobytes())
+        for x in sequences
+        for end in range(1, x.positions + 1)
+    }
+    assert Forest(sequences).positions == len(prefixes) > len({tokens for tokens, _ in prefixes})
 
 
 def test_the_programs_take_routes_in_one_byte(model):
     trainer = jaxrl.Trainer(model)
-    shape = trainer.sizer.shape_for(check_sequences(model, make_sequences()))
+    shape = trainer.sizer.shapes_for(check_sequences(model, make_sequences()))[0]
     *_, batch = trainer.programs(shape)["forward"].arguments
     assert batch.routes.routes.dtype == np.uint8
     assert batch.routes.routes.shape == (*batch.tokens.shape, LAYERS, ACTIVE)

@@ -11,7 +11,7 @@ import pytest
 from jaxrl.algorithms.minibatch import split_minibatches
 from jaxrl.storage.paths import locate
 from jaxrl.trainer.memory import fitting_tokens
-from jaxrl.trainer.passes import global_shape
+from jaxrl.trainer.passes import PackedSequences
 from jaxrl.trainer.sequence import check_sequences
 from jaxrl.types import Turn
 from tests import helpers
@@ -48,7 +48,8 @@ def sequences_of(*samples):
 
 def shape_of(trainer, *samples):
     sequences = check_sequences(trainer.model, sequences_of(*samples))
-    return global_shape(trainer.model, trainer.sizer.shape_for(sequences))
+    shape = PackedSequences(trainer.model, sequences, trainer.sizer).shape
+    return shape.rows_per_shard, shape.row_tokens
 
 
 @pytest.mark.parametrize(

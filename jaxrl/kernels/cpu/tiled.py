@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.attention import MASKED, AttentionOptions, PrefixMask, SoftmaxState, soft_cap
+from jaxrl.kernels.attention import MASKED, AttentionOptions, SoftmaxState, TreeMask, soft_cap
 from jaxrl.kernels.xla.attention import packed_attention
 
 _TILE = 64
@@ -26,15 +26,15 @@ Tiles = Float[Array, "tiles kv_heads tokens dim"]
 class _TileMask(NamedTuple):
     """The mask, tile by tile. The tiles of one row follow those of the row before."""
 
-    tokens: Int[Array, "tiles 4 tokens"]
-    """For each token: its index in its row, its position, its segment and its parent."""
+    tokens: Int[Array, "tiles 3 tokens"]
+    """For each token: its index in its row, its position, and the end of its subtree."""
     key_tiles: Int[Array, "tiles tiles_of_a_row"]
     """The tiles of keys that a tile of queries sees are the first `key_tile_count` of these."""
     key_tile_count: Int[Array, " tiles"]
 
 
 def tiled_attention(
-    q: Array, k: Array, v: Array, mask: PrefixMask, options: AttentionOptions
+    q: Array, k: Array, v: Array, mask: TreeMask, options: AttentionOptions
 ) -> Float[Array, "rows tokens heads dim"]:
     """The packed kernel for CPUs. Rows that are short, or not whole tiles, go to the reference."""
     rows, tokens, _, dim = q.shape
@@ -48,28 +48,20 @@ def tiled_attention(
         by_head = x.reshape(tile_count, _TILE, -1, dim).swapaxes(1, 2)
         return by_head.reshape(tile_count, kv_heads, -1, dim)
 
-    output = _attend(options, _tile_mask(mask), to_tiles(q), to_tiles(k), to_tiles(v))
+    tile_mask = _tile_mask(mask, options.window)
+    output = _attend(options, tile_mask, to_tiles(q), to_tiles(k), to_tiles(v))
     return output.reshape(tile_count, -1, _TILE, dim).swapaxes(1, 2).reshape(q.shape)
 
 
-def _tile_mask(mask: PrefixMask) -> _TileMask:
-    rows, tokens = mask.segment.shape
+def _tile_mask(mask: TreeMask, window: int | None) -> _TileMask:
+    rows, tokens = mask.positions.shape
     row_tiles = tokens // _TILE
-    spans = jax.vmap(PrefixMask.spans)(mask)
     index = jnp.tile(jnp.arange(tokens), (rows, 1))
-    position = spans.positions(index)
-    starts = jnp.arange(0, tokens, _TILE)
-
-    def overlaps(first: Array, end: Array) -> Array:
-        """For each token and tile, whether the tile has any of the keys from `first` to `end`."""
-        return jnp.maximum(first[..., None], starts) < jnp.minimum(end[..., None], starts + _TILE)
-
-    token_sees = overlaps(spans.start, index + 1) | overlaps(spans.prefix_start, spans.prefix_end)
-    token_sees &= mask.segment[..., None] > 0
-    tile_sees = token_sees.reshape(-1, _TILE, row_tiles).any(1)
+    tile_sees = jax.vmap(lambda row: row.visible_blocks(_TILE, _TILE, window))(mask)
+    tile_sees = tile_sees.reshape(-1, row_tiles)
     first_of_row = jnp.arange(len(tile_sees)) // row_tiles * row_tiles
     key_tiles = first_of_row[:, None] + jnp.argsort(~tile_sees, axis=1)
-    by_tile = [x.reshape(-1, _TILE) for x in (index, position, mask.segment, mask.parent)]
+    by_tile = [x.reshape(-1, _TILE) for x in (index, mask.positions, mask.subtree_end)]
     return _TileMask(
         tokens=jnp.stack(by_tile, 1), key_tiles=key_tiles, key_tile_count=tile_sees.sum(1)
     )
@@ -97,12 +89,12 @@ def _fold_key_tiles(
 
     `query_mask` is that tile's entry of `mask`, and `visible` says which query sees which key.
     """
-    index, position, segment, parent = query_mask.tokens[..., None]
+    index, position, _ = query_mask.tokens[..., None]
 
     def look_up(number: Any) -> tuple[Array, Array]:
         key_tile = _get(query_mask.key_tiles, number)
-        key_index, key_position, key_segment, _ = _get(mask.tokens, key_tile)
-        visible = ((key_segment == segment) | (key_segment == parent)) & (key_index <= index)
+        key_index, key_position, subtree_end = _get(mask.tokens, key_tile)
+        visible = (key_index <= index) & (index < subtree_end)
         if options.window:
             visible &= position - key_position < options.window
         return key_tile, visible

@@ -1,6 +1,6 @@
 """Packed attention from a kernel that knows only plain causal rows, as cuDNN's does.
 
-Each segment is gathered, behind its prompt, into a sequence of its own. Sequences are sorted into
+Each leaf is gathered, behind its ancestors, into a sequence of its own. Sequences are sorted into
 a few widths and run a row's worth at a time, so memory does not depend on how many there are.
 """
 
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.attention import PrefixMask
+from jaxrl.kernels.attention import TreeMask
 
 Causal = Callable[[Array, Array, Array], Array]
 """Causal attention, on arrays of the shape [sequences, width, heads, dim]."""
@@ -25,30 +25,27 @@ _WIDTH_MULTIPLE = 128
 
 
 def attention_by_sequence(
-    causal: Causal, q: Array, k: Array, v: Array, mask: PrefixMask
+    causal: Causal, q: Array, k: Array, v: Array, mask: TreeMask
 ) -> Float[Array, "rows tokens heads dim"]:
     """Packed attention that calls `causal` on batches of whole sequences."""
     flat = (x.reshape(-1, *x.shape[2:]) for x in (q, k, v))
     return _attend(causal, mask, *flat).reshape(q.shape)
 
 
-def _fold_batches(mask: PrefixMask, step: Callable[[Array, Array, Any], Any], carry: Any) -> Any:
+def _fold_batches(mask: TreeMask, step: Callable[[Array, Array, Any], Any], carry: Any) -> Any:
     """Fold `step(source, target, carry)` over batches of sequences.
 
     `source` and `target` are [sequences, width] indices into the flattened rows: the tokens to
     read, and those whose output this batch gives. An index past the end stands for no token.
     """
-    rows, tokens = mask.segment.shape
+    rows, tokens = mask.positions.shape
     token_count = rows * tokens
     no_token = token_count
-    row_offsets = jnp.arange(0, token_count, tokens)[:, None]
-    spans = jax.vmap(PrefixMask.spans)(mask)
-    spans = jax.tree.map(lambda index: (index + row_offsets).ravel(), spans)
-    prefix_lengths = spans.prefix_end - spans.prefix_start
-
-    # A sequence is known by the first token of its segment. All other tokens have the length 0.
-    is_first = (spans.start == jnp.arange(token_count)) & (mask.segment.ravel() > 0)
-    lengths = jnp.where(is_first, prefix_lengths + spans.end - spans.start, 0)
+    index = jnp.arange(tokens)
+    # A sequence is known by its leaf. All other tokens have the length 0.
+    is_leaf = mask.subtree_end == index + 1
+    lengths = jnp.where(is_leaf, mask.positions + 1, 0).ravel()
+    leaves_before = is_leaf.cumsum(axis=1) - is_leaf
     longest_first = jnp.argsort(-lengths)
 
     def fold_width(width: int, first_rank: Array, end_rank: Array, carry: Any) -> Any:
@@ -57,13 +54,14 @@ def _fold_batches(mask: PrefixMask, step: Callable[[Array, Array, Any], Any], ca
 
         def batch(number: Array, carry: Any) -> Any:
             rank: Int[Array, "size 1"] = first_rank + number * size + jnp.arange(size)[:, None]
-            first = longest_first[jnp.minimum(rank, token_count - 1)]
-            position = jnp.arange(width)
-            in_segment = position >= prefix_lengths[first]
-            offset = jnp.where(in_segment, first - prefix_lengths[first], spans.prefix_start[first])
-            source = offset + position
-            source = jnp.where((rank < end_rank) & (position < lengths[first]), source, no_token)
-            target = jnp.where(in_segment, source, no_token)
+            leaf = longest_first[jnp.minimum(rank, token_count - 1)]
+            row, column = jnp.divmod(leaf, tokens)
+            is_ancestor = (index <= column) & (column < mask.subtree_end[row[:, 0]])
+            is_ancestor &= rank < end_rank
+            (found,) = jax.vmap(lambda x: jnp.nonzero(x, size=width, fill_value=-1))(is_ancestor)
+            source = jnp.where(found >= 0, row * tokens + found, no_token)
+            is_own = leaves_before[row, found] == leaves_before[row, column]
+            target = jnp.where(is_own, source, no_token)
             return step(source, target, carry)
 
         batch_count = -((first_rank - end_rank) // size)  # rounded up
@@ -84,7 +82,7 @@ def _read(array: Array, index: Array) -> Array:
 
 # JAX cannot differentiate a loop whose length is data, so the backward loop is written out.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(causal: Causal, mask: PrefixMask, q: Array, k: Array, v: Array) -> Array:
+def _attend(causal: Causal, mask: TreeMask, q: Array, k: Array, v: Array) -> Array:
     def step(source: Array, target: Array, output: Array) -> Array:
         attended = causal(_read(q, source), _read(k, source), _read(v, source))
         return output.at[target].set(attended, mode="drop")

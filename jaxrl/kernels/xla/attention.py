@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl.kernels.attention import MASKED, AttentionOptions, PrefixMask, soft_cap
+from jaxrl.kernels.attention import MASKED, AttentionOptions, TreeMask, soft_cap
 
 DENSE_TOKENS = 1024
 """Longer rows are done a block of queries at a time, so that memory stays linear."""
@@ -17,15 +17,12 @@ def packed_attention(
     q: Float[Array, "rows tokens heads dim"],
     k: Float[Array, "rows tokens kv_heads dim"],
     v: Float[Array, "rows tokens kv_heads dim"],
-    mask: PrefixMask,
+    mask: TreeMask,
     options: AttentionOptions,
 ) -> Float[Array, "rows tokens heads dim"]:
     """Attention that scores every query against every key of its row, and then masks."""
     rows, tokens, _, dim = q.shape
     kv_heads = k.shape[2]
-    key_segment = mask.segment[:, None, :]
-    spans = jax.vmap(PrefixMask.spans)(mask)
-    positions = spans.positions(jnp.arange(tokens))
 
     def attend(start: int | Array, size: int) -> Array:
         """The output of the `size` queries from `start` on."""
@@ -34,13 +31,10 @@ def packed_attention(
             return jax.lax.dynamic_slice_in_dim(array, start, size, axis=1)
 
         queries = take(q)
-        position = take(positions)
-        segment = take(mask.segment)
-        parent = take(mask.parent)
-        visible = (key_segment == segment[..., None]) | (key_segment == parent[..., None])
-        visible &= jnp.arange(tokens) <= (start + jnp.arange(size))[:, None]
+        index = (start + jnp.arange(size))[:, None]
+        visible = (jnp.arange(tokens) <= index) & (index < mask.subtree_end[:, None])
         if options.window:
-            visible &= position[..., None] - positions[:, None, :] < options.window
+            visible &= take(mask.positions)[..., None] - mask.positions[:, None] < options.window
 
         queries = queries.reshape(rows, size, kv_heads, -1, dim)
         scores = jnp.einsum("bqhgd,bkhd->bhgqk", queries, k, preferred_element_type=jnp.float32)

@@ -1,11 +1,10 @@
-"""The convolution and the gated delta rule on packed rows, in which a prompt stands once.
+"""The convolution and the gated delta rule on packed rows, in which each prefix stands once.
 
-A row is cut into chunks wherever they fall, so short responses cost no padding. Within a chunk, a
-mask says which tokens are in a token's past. Two states pass from chunk to chunk, each in a *slot*:
-the state after the last token, and the state after the last token of a prompt. A response that
-begins in a later chunk than its prompt reads the second, so the responses' gradients add there.
-Only `_describe_row` and `_is_past` know that a row has two levels. A deeper tree of prefixes needs
-a slot for each branching point that is still open.
+A row is cut into chunks wherever they fall, so short branches cost no padding. Within a chunk, the
+mask says which tokens are in a token's past. Between chunks, states pass in *slots*, one for each
+level of the forest. A slot holds the state after the latest token of its level. A fork's earlier
+branches are a level further out than the fork, so its state is still there when each of its
+branches begins, and their gradients add in that slot.
 
 Chunks run a block at a time. The backward pass keeps the states between blocks, and computes the
 rest again.
@@ -22,11 +21,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.kernels.attention import PrefixMask, Spans
+from jaxrl.kernels.attention import TreeMask
 from jaxrl.kernels.delta import DeltaInputs, split_convolved
 from jaxrl.kernels.xla.delta import decays_between, invert_unit_lower
 
-SLOTS = 2
+USUAL_SLOTS = 4
+"""Enough for a system prompt, a group's prompt, an episode's history and a dropped reply."""
 _NONE = -1
 """The index of no token."""
 
@@ -51,10 +51,19 @@ class Chunking(NamedTuple):
         return Chunking(chunk_tokens=128, block_chunks=16)
 
 
+class Ancestry(NamedTuple):
+    """What a recurrence needs to know of a forest beside its mask, by row and token."""
+
+    parent: Any
+    """The index of the token before this one in its sequence, or -1 if there is none."""
+    level: Any
+    """At how many forks the way to the token takes another branch than the last."""
+
+
 class _Links(NamedTuple):
     """How the tokens of some chunks depend on each other and on the slots."""
 
-    spans: Spans
+    subtree_end: Int[Array, "chunks tokens"]
     """Counted from the start of each token's chunk."""
     reads: Bool[Array, "chunks slots tokens"]
     """Whether the slot holds the token's past before its chunk. None does if it has none."""
@@ -76,29 +85,45 @@ class _Block(NamedTuple):
 
 
 def packed_delta(
-    inputs: DeltaInputs, mask: PrefixMask, key_dim: int, chunking: Chunking
+    inputs: DeltaInputs,
+    mask: TreeMask,
+    ancestry: Ancestry,
+    *,
+    key_dim: int,
+    slots: int,
+    chunking: Chunking,
 ) -> Float[Array, "rows tokens key_heads group value_dim"]:
-    """Each token's output, as if its response stood alone behind its prompt."""
+    """Each token's output, as if its sequence stood alone. Every level must be below `slots`."""
     by_row = DeltaInputs(mixed=0, conv=None, log_decay=0, strength=0)  # type: ignore[arg-type]
     chunking = chunking._replace(block_chunks=max(1, chunking.block_chunks // len(inputs.mixed)))
-    run_row = functools.partial(_run_row, key_dim=key_dim, chunking=chunking)
-    return jax.vmap(run_row, in_axes=(by_row, 0))(inputs, mask)
+    run_row = functools.partial(_run_row, key_dim=key_dim, slots=slots, chunking=chunking)
+    return jax.vmap(run_row, in_axes=(by_row, 0, 0))(inputs, mask.subtree_end, ancestry)
 
 
-def _run_row(inputs: DeltaInputs, mask: PrefixMask, key_dim: int, chunking: Chunking) -> Array:
+def _run_row(
+    inputs: DeltaInputs,
+    subtree_end: Array,
+    ancestry: Ancestry,
+    *,
+    key_dim: int,
+    slots: int,
+    chunking: Chunking,
+) -> Array:
     tokens, key_heads, group = inputs.strength.shape
     value_dim = (inputs.mixed.shape[-1] - 2 * key_dim) // group
     size = chunking.chunk_tokens
     blocks = math.ceil(tokens / (size * chunking.block_chunks))
     chunks = math.ceil(tokens / (size * blocks))
 
-    def padded(x: Array) -> Array:
-        return jnp.pad(x, [(0, blocks * chunks * size - tokens), *[(0, 0)] * (x.ndim - 1)])
+    def padded(x: Array, value: int = 0) -> Array:
+        widths = [(0, blocks * chunks * size - tokens), *[(0, 0)] * (x.ndim - 1)]
+        return jnp.pad(x, widths, constant_values=value)
 
     def by_block(x: Array) -> Array:
         return x.reshape(blocks, -1, *x.shape[1:])
 
-    previous, slot_tokens, links = _describe_row(jax.tree.map(padded, mask), size)
+    previous = padded(ancestry.parent, _NONE)
+    slot_tokens, links = _link_chunks(padded(subtree_end), padded(ancestry.level), slots, size)
     recent, taps = _find_taps(previous, slot_tokens[::chunks], len(inputs.conv))
     every_block = _Block(
         mixed=by_block(padded(inputs.mixed)),
@@ -109,41 +134,34 @@ def _run_row(inputs: DeltaInputs, mask: PrefixMask, key_dim: int, chunking: Chun
         links=jax.tree.map(by_block, links),
     )
     conv = inputs.conv.astype(jnp.float32)
-    zeros = [jnp.zeros((key_heads * group, value_dim, key_dim), jnp.float32)] * SLOTS
+    zeros = [jnp.zeros((key_heads * group, value_dim, key_dim), jnp.float32)] * slots
     _, outputs = jax.lax.scan(functools.partial(_run_block_twice, conv), zeros, every_block)
     return outputs.reshape(-1, key_heads, group, value_dim)[:tokens]
 
 
-def _describe_row(
-    mask: PrefixMask, chunk_tokens: int
-) -> tuple[Int[Array, " tokens"], Int[Array, "chunks slots"], _Links]:
-    """The token before each in its sequence, the slots' tokens at each chunk's start, and links."""
-    spans = mask.spans()
-    index = jnp.arange(len(mask.segment))
-    prompt_end = jnp.where(spans.prefix_end > spans.prefix_start, spans.prefix_end - 1, _NONE)
-    previous = jnp.where(index > spans.start, index - 1, prompt_end)
-
-    last_of_prompts = jax.lax.cummax(jnp.where(mask.segment == mask.parent, index, _NONE))
-    at_ends = jnp.stack([index, last_of_prompts], axis=-1)[chunk_tokens - 1 :: chunk_tokens]
+def _link_chunks(
+    subtree_end: Int[Array, " row"], level: Int[Array, " row"], slots: int, chunk_tokens: int
+) -> tuple[Int[Array, "chunks slots"], _Links]:
+    """The tokens whose states the slots hold at each chunk's start, and the links."""
+    index = jnp.arange(len(level)).reshape(-1, 1, chunk_tokens)
+    has_level = level.reshape(index.shape) == jnp.arange(slots)[:, None]
+    at_ends = jax.lax.cummax(jnp.where(has_level, index, _NONE).max(axis=-1), axis=0)
     at_starts = jnp.pad(at_ends[:-1], [(1, 0), (0, 0)], constant_values=_NONE)
-    index = index.reshape(-1, chunk_tokens)
-    spans = jax.tree.map(lambda ends: ends.reshape(index.shape) - index[:, :1], spans)
-    continues = spans.start < 0
-    has_earlier_prompt = spans.prefix_start < jnp.minimum(spans.prefix_end, 0)
+    held = at_starts[..., None]
+    is_ancestor = (held != _NONE) & (index < subtree_end[held])
+    nearest = jnp.where(is_ancestor, held, _NONE).max(axis=1, keepdims=True)
     links = _Links(
-        spans=spans,
-        reads=jnp.stack([continues, has_earlier_prompt & ~continues], axis=1),
-        writes=at_ends[..., None] == index[:, None],
+        subtree_end=subtree_end.reshape(-1, chunk_tokens) - index[:, 0, :1],
+        reads=is_ancestor & (held == nearest),
+        writes=at_ends[..., None] == index,
     )
-    return previous, at_starts, links
+    return at_starts, links
 
 
-def _is_past(spans: Spans) -> Bool[Array, "chunks tokens tokens"]:
+def _is_past(subtree_end: Int[Array, "chunks tokens"]) -> Bool[Array, "chunks tokens tokens"]:
     """Whether the second token is the first, or comes before it in its sequence."""
-    index = jnp.arange(spans.start.shape[-1])
-    in_segment = index >= spans.start[..., None]
-    in_prefix = (index >= spans.prefix_start[..., None]) & (index < spans.prefix_end[..., None])
-    return (in_segment | in_prefix) & jnp.tri(len(index), dtype=bool)
+    index = jnp.arange(subtree_end.shape[-1])
+    return (index <= index[:, None]) & (index[:, None] < subtree_end[:, None])
 
 
 def _find_taps(
@@ -206,7 +224,7 @@ def _run_block(
     q = by_head(q, heads // group)
     k = by_head(k, heads // group)
     strength = by_head(block.strength, heads)
-    is_past = _is_past(links.spans)
+    is_past = _is_past(links.subtree_end)
     total = _exact_einsum("cij,chj->chi", is_past, by_head(block.log_decay, heads)[..., 0])
     between = decays_between(total, is_past[:, None])
     inverse = invert_unit_lower(strength * between * by_value_head(k @ k.mT))
