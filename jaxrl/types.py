@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, Any]]
 StopReason = Literal["stop", "length"]
+WaitCause = Literal["agents", "rewards"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,9 +119,12 @@ def first_routes(turns: Sequence[Turn], positions: int | None = None) -> ndarray
 def shared_length(a: list[int], b: list[int]) -> int:
     """The length of the longest prefix that two lists of tokens share."""
     length = min(len(a), len(b))
-    if a[:length] == b[:length]:
-        return length
-    return next(at for at in range(length) if a[at] != b[at])
+    block = 256  # Slices are compared many times as fast as their tokens one by one.
+    for start in range(0, length, block):
+        end = min(length, start + block)
+        if a[start:end] != b[start:end]:
+            return next(at for at in range(start, end) if a[at] != b[at])
+    return length
 
 
 @dataclass(frozen=True)
@@ -349,3 +353,5 @@ class TokenCounts:
     """The distinct tokens in those pages, summed likewise."""
     given_tokens: int = 0
     """The response tokens that came from the data, and so were not sampled."""
+    wait_seconds: Mapping[WaitCause, float] = field(default_factory=dict)
+    """The time in which the sampler had nothing to do, by what it waited for."""

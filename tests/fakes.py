@@ -45,6 +45,7 @@ class FakeSampler(Sampler):
         self._weight = float(params.get("weight", 0))
         self._version = version
         self._counts = TokenCounts()
+        self._requests = []
 
     @property
     def counts(self):
@@ -55,8 +56,17 @@ class FakeSampler(Sampler):
         generator = random.Random(f"{request.params.key} {request.sample_index} {request.turn}")
         return [*generator.choices(TEXT_TOKENS, k=generator.randrange(12)), STOP_TOKEN]
 
-    def generate(self, requests):
-        yield [self._output(request) for request in requests]
+    def submit(self, requests):
+        self._requests += requests
+
+    @property
+    def has_work(self):
+        return bool(self._requests)
+
+    def step(self):
+        outputs = [self._output(request) for request in self._requests]
+        self._requests = []
+        return outputs
 
     def _output(self, request):
         limit = request.params.max_new_tokens

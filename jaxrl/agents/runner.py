@@ -8,7 +8,7 @@ import queue
 import resource
 import threading
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from jaxrl.agents.episode import Episode
@@ -62,8 +62,8 @@ class AgentRunner:
 class EpisodeThread:
     """One episode's agent on its own thread. The rollout polls it for requests, and then a score.
 
-    The episode's clock, which its timeout goes by, runs while the rollout waits for the agent. It
-    does not run while the agent waits for the policy.
+    The episode's clock, which its timeout goes by, runs from each response until the agent's next
+    request. It does not run while the agent waits for the policy.
     """
 
     def __init__(
@@ -72,9 +72,12 @@ class EpisodeThread:
         row: dict[str, Any],
         sample_index: int,
         score_text: ScoreText | None = None,
+        notify: Callable[[], object] = lambda: None,
     ) -> None:
+        """`notify` is called, on any thread, whenever `poll` has something new to give."""
         self._agent = agent
         self._reward = EpisodeReward(agent.spec, score_text)
+        self._notify = notify
         self.threads = Threads()
         """The agent's thread, and those of its tools."""
         self._events: queue.SimpleQueue[tuple[float, ChatRequest | Score]] = queue.SimpleQueue()
@@ -155,6 +158,7 @@ class EpisodeThread:
             still_open = [earlier for earlier in self._open_requests if not earlier.response.done()]
             self._open_requests = [*still_open, request]
             self._events.put((time.monotonic(), request))
+        self._notify()
 
     def _run(self, episode: Episode) -> None:
         try:
@@ -185,6 +189,7 @@ class EpisodeThread:
                 self._is_over = True
                 self._has_returned = True
                 self._events.put((time.monotonic(), score))
+        self._notify()
 
 
 def _comes_from_limit(error: BaseException) -> bool:

@@ -15,6 +15,7 @@ _ADAMW = ("optimizer.beta1", "optimizer.beta2", "optimizer.epsilon", "optimizer.
 _EPISODES = (
     "rollout.endpoint",
     "rollout.tool_format",
+    "rollout.eager_turns",
     "rollout.max_turns",
     "rollout.max_context_tokens",
     "rollout.agent_timeout_seconds",
@@ -98,6 +99,7 @@ def unused_settings(given: Config) -> list[str]:
     rules = [
         (bool(config.rollout.agent), _PROMPTS),
         (not config.rollout.agent, _EPISODES),
+        (bool(config.rollout.agent) and is_synchronous, ["rollout.round_tokens"]),
         (algorithm.supervised, [*sampling, *SUPERVISED_SETTINGS, "algorithm.mask_truncated"]),
         (algorithm.surrogate not in ("clipped", "sequence_clipped", "cispo"), _CLIPS),
         (algorithm.surrogate not in ("clipped", "sequence_clipped"), ["algorithm.dual_clip"]),

@@ -29,7 +29,7 @@ SUPERVISED_SETTINGS = {
 """Supervised training samples and scores nothing, so these replace whatever the user has set."""
 
 _ASYNCHRONOUS_ROUNDS = 16
-"""The rounds in which an asynchronous sample reaches `rollout.max_new_tokens`, by default."""
+"""The rounds in which an asynchronous sample reaches its greatest length, by default."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,10 +71,14 @@ def resolve(config: Config) -> ResolvedConfig:
     in_flight = rollout.prompts_in_flight or rollout.prompts_per_step
     is_asynchronous = in_flight > rollout.prompts_per_step
     rounds = _ASYNCHRONOUS_ROUNDS if is_asynchronous else 1
+    longest_sample = rollout.max_new_tokens * (rollout.max_turns if rollout.agent else 1)
+    round_tokens = min(rollout.max_new_tokens, math.ceil(longest_sample / rounds))
+    if rollout.agent and not is_asynchronous:
+        config = updated(config, {"rollout.round_tokens": longest_sample})
     waiting_steps = 2 * math.ceil(in_flight / rollout.prompts_per_step) if is_asynchronous else 0
     defaults = {
         "rollout.prompts_in_flight": in_flight,
-        "rollout.round_tokens": math.ceil(rollout.max_new_tokens / rounds),
+        "rollout.round_tokens": round_tokens,
         "rollout.max_staleness_updates": (waiting_steps + 1) * config.updates_per_step - 1,
         "algorithm.normaliser_tokens": rollout.max_new_tokens,
         **PRESETS["grpo"],

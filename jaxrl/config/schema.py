@@ -216,7 +216,9 @@ class RolloutConfig:
         None,
         "The tokens that each sample in flight gains in a round, after which finished groups are "
         "collected. By default `max_new_tokens`, or a sixteenth of it if collection is "
-        "asynchronous.",
+        "asynchronous. An episode spends them across its turns; its default is a sixteenth of "
+        "`max_turns * max_new_tokens`, up to `max_new_tokens`. Synchronous episodes have one "
+        "unbounded round.",
         at_least=1,
     )
     max_staleness_updates: int | None = setting(
@@ -252,6 +254,11 @@ class RolloutConfig:
         None,
         "How the policy writes tool calls: a built-in name or `file.py:function`. By default it "
         "is found from the chat template. See agents.md.",
+    )
+    eager_turns: bool = setting(
+        False,
+        "Start an episode's next turn as soon as its agent asks, and not when all agents have. "
+        "Timing then decides which turns share a batch, so a run repeats only to rounding.",
     )
     max_turns: int = setting(
         16, "The most responses that the policy gives in an episode.", at_least=1, at_most=2000

@@ -56,6 +56,7 @@ def performance_metrics(
         "perf/step_seconds": seconds,
         "perf/sample_seconds": sample_seconds,
         "perf/update_seconds": update_seconds,
+        "perf/wait_seconds": sum(counts.wait_seconds.values(), 0.0),
         "perf/tokens_per_second": (counts.decoded_tokens + counts.given_tokens) / seconds,
         "perf/decode_steps": counts.decode_steps,
         "perf/decode_batch": counts.decoded_tokens / max(1, counts.decode_steps),

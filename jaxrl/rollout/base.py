@@ -1,15 +1,21 @@
 """What the collector and the loop ask of a rollout, and what a rollout asks of a scorer."""
 
 import abc
-from collections.abc import Collection, Iterable, Sequence
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Protocol
+
+import jax
 
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.models.network import Params
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import SamplingParams
-from jaxrl.types import Draw, Group, Score, Submission, TokenCounts
+from jaxrl.types import Draw, Group, Score, Submission, TokenCounts, WaitCause
 
 
 class Scorer(Protocol):
@@ -44,7 +50,14 @@ class Rollout(abc.ABC):
 
     @abc.abstractmethod
     def advance(self, groups: Sequence[Group], tokens: int) -> list[Group]:
-        """One round: each unfinished sample gains `tokens` tokens, or ends and is scored."""
+        """One round: each unfinished sample gains `tokens` tokens, or ends and is scored.
+
+        The samples of a group that stays unfinished may lag behind, until `catch_up`.
+        """
+
+    def catch_up(self, groups: Sequence[Group]) -> list[Group]:
+        """After the last round, the unfinished groups with all the tokens of their rounds."""
+        return list(groups)
 
     @abc.abstractmethod
     def release(self) -> TokenCounts:
@@ -61,12 +74,14 @@ class SampledRollout(Rollout):
         self._sampling = sampling
         self._group_size = group_size
         self._hosts = hosts
+        self._wait_seconds: dict[WaitCause, float] = defaultdict(float)
 
     def set_params(self, params: Params, version: int) -> None:
         self._sampler.set_params(params, version)
+        self._wait_seconds.clear()
 
     def release(self) -> TokenCounts:
-        counts = self._sampler.counts
+        counts = replace(self._sampler.counts, wait_seconds=dict(self._wait_seconds))
         self._sampler.release()
         return counts
 
@@ -76,3 +91,11 @@ class SampledRollout(Rollout):
 
         They have no routes, which would be many times larger than all else of a held-out set.
         """
+
+    @contextlib.contextmanager
+    def _waiting_for(self, cause: WaitCause) -> Iterator[None]:
+        """Count the block as the sampler's idle time, and name it in a trace."""
+        started = time.perf_counter()
+        with jax.profiler.TraceAnnotation(f"waiting for {cause}"):
+            yield
+        self._wait_seconds[cause] += time.perf_counter() - started

@@ -90,6 +90,7 @@ class Collector:
             running = [group for group in groups if not group.finished]
             ready += self._sift([group for group in groups if group.finished], collection)
             chosen = self._choose(ready, running, version)
+        running = rollout.catch_up(running)
 
         collection.accepted.extend(chosen[index] for index in sorted(chosen))
         ready = [group for group in ready if group.draw.index not in chosen]

@@ -1,35 +1,45 @@
-"""The multi-turn rollout: each sample is an episode of a user's agent. Each host runs its share.
+"""The multi-turn rollout: each sample is an episode of a user's agent.
 
-A round samples once every live episode has asked, ended or run out of time, and only in the order
-of the sample indices. So no result depends on which agent was quicker.
+A round gives each episode a budget of tokens, which it spends across its turns. By default the
+turns go in *lockstep*: the sampler takes the next ones once it is idle and every agent has asked,
+ended or run out of time. So no result depends on which agent was quicker. With
+`rollout.eager_turns`, it takes each turn as soon as the agent asks.
 """
 
-import functools
-import time
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
-import jax
 import numpy as np
 
 from jaxrl.agents.chat_format import ChatFormat
-from jaxrl.agents.history import TokenHistory
-from jaxrl.agents.runner import AgentRunner, EpisodeThread
+from jaxrl.agents.runner import AgentRunner
 from jaxrl.config.schema import RolloutConfig
 from jaxrl.distributed.hosts import HostGroup
+from jaxrl.models.network import Params
 from jaxrl.rewards.on_demand import OnDemandRewards
+from jaxrl.rollout.agent_pool import AgentPool
 from jaxrl.rollout.base import SampledRollout
-from jaxrl.rollout.replay import EpisodeEvent, EpisodeLimits, EpisodeReplay
+from jaxrl.rollout.replay import EpisodeEvent, EpisodeLimits
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import Output, Request, SamplingParams
-from jaxrl.types import Draw, Group, Trajectory, Turn, all_trajectories, first_routes, shared_length
+from jaxrl.types import Draw, Group, Trajectory, Turn, first_routes, shared_length
 
-Episodes = dict[int, Trajectory]
-"""By sample index."""
 
-_POLL_SECONDS = 0.02
-_INTERRUPT_SECONDS = 0.5
-"""While it waits for agents, the rollout looks for a signal this often."""
+@dataclass
+class _Progress:
+    """Where the unfinished groups of one collection stand. Episodes go by their sample index."""
+
+    episodes: dict[int, Trajectory] = field(default_factory=dict)
+    budgets: dict[int, int] = field(default_factory=dict)
+    """The tokens that each episode has left from the rounds so far."""
+    asking: set[int] = field(default_factory=set)
+    """The episodes with an open turn and some budget, which the sampler has yet to get."""
+    paused: set[int] = field(default_factory=set)
+    """Those with an open turn and no budget."""
+    replaying: set[int] = field(default_factory=set)
+    """Those whose agents were started again, and may yet depart from the record."""
+    undecided: set[int] = field(default_factory=set)
+    """The draw indices of the groups that have not finished, and still may in this round."""
 
 
 class MultiTurnRollout(SampledRollout):
@@ -53,103 +63,154 @@ class MultiTurnRollout(SampledRollout):
         super().__init__(sampler=sampler, sampling=sampling, group_size=group_size, hosts=hosts)
         chat.check_tool_format()
         self._chat = chat
-        self._agent = agent
-        self._rewards = rewards
+        self._eager = settings.eager_turns
         self._most_groups = settings.groups_at_once(group_size)
         self._limits = EpisodeLimits(
             max_turns=settings.max_turns,
             max_new_tokens=sampling.max_new_tokens,
             max_context_tokens=chat.context_tokens,
         )
-        self._live: dict[int, EpisodeReplay | None] = {}
-        """The episodes whose agents are running, with None for those of other hosts."""
+        self._agents = AgentPool(
+            agent=agent,
+            rewards=rewards,
+            chat=chat,
+            limits=self._limits,
+            hosts=hosts,
+            eager=self._eager,
+        )
+        self._progress = _Progress()
+
+    def set_params(self, params: Params, version: int) -> None:
+        super().set_params(params, version)
+        self._progress = _Progress()
 
     def complete(self, draws: Sequence[Draw]) -> list[Group]:
-        """No more episodes run at once than the sampler has slots, or than training admits."""
-        groups_per_replica = max(1, self._sampler.sizes.slots // self._group_size)
-        at_once = min(self._sampler.replicas * groups_per_replica, self._most_groups)
-        waiting = [Group(draw) for draw in reversed(draws)]
-        running: list[Group] = []
+        """No more episodes run at once than training admits, or in lockstep than have a slot."""
+        at_once = self._most_groups
+        if not self._eager:
+            groups_per_replica = max(1, self._sampler.sizes.slots // self._group_size)
+            at_once = min(at_once, self._sampler.replicas * groups_per_replica)
+        whole_episode = self._limits.max_turns * self._limits.max_new_tokens
+        undecided = self._progress.undecided
+        waiting = list(reversed(draws))
+        running: dict[int, Draw] = {}
         done: dict[int, Group] = {}
         while waiting or running:
             while waiting and len(running) < at_once:
-                running.append(waiting.pop())
-            groups = self.advance(running, self._limits.max_new_tokens)
-            running = [group for group in groups if not group.finished]
-            for group in groups:
-                if group.finished:
-                    episodes = tuple(episode.without_routes() for episode in group.trajectories)
-                    done[group.draw.index] = Group(group.draw, episodes)
+                draw = waiting.pop()
+                running[draw.index] = draw
+                self._enter_round(Group(draw), whole_episode)
+            self._run_until(lambda: len(undecided) < len(running))
+            for index in running.keys() - undecided:
+                group = self._take_group(running.pop(index))
+                episodes = tuple(episode.without_routes() for episode in group.trajectories)
+                done[index] = Group(group.draw, episodes)
         return [done[draw.index] for draw in draws]
 
     def advance(self, groups: Sequence[Group], tokens: int) -> list[Group]:
-        """Each open turn gains `tokens` tokens or ends, and then its agent has its say."""
-        size = self._group_size
-        draws = {index: group.draw for group in groups for index in group.draw.sample_indices(size)}
-        episodes = {index: _unstarted(index) for index in draws}
-        episodes |= {episode.sample_index: episode for episode in all_trajectories(groups)}
-        episodes = self._wait_for_agents(episodes, self._start_agents(episodes, draws))
+        """Each episode's budget grows by `tokens`. An agent has its say after every turn.
 
-        requests = [
-            self._request(episode, draws[index], tokens)
-            for index, episode in episodes.items()
-            if episode.turns and not episode.turns[-1].stop_reason
-        ]
-        answered = []
-        for outputs in self._sampler.generate(requests):
-            for output in outputs:
-                index = output.sample_index
-                episodes[index] = self._grown(episodes[index], output)
-                if output.stop_reason:
-                    answered.append(index)
-            self._hosts.check_interrupt()
-        episodes = self._wait_for_agents(episodes, sorted(answered))
-        return [
-            Group(group.draw, tuple(episodes[index] for index in group.draw.sample_indices(size)))
-            for group in groups
-        ]
+        Once an episode has used up its budget, its group cannot finish in this round. So the round
+        does not wait for that group's other episodes, which keep their budgets for later.
+        """
+        progress = self._progress
+        progress.asking |= progress.paused
+        progress.paused.clear()
+        for group in groups:
+            self._enter_round(group, tokens)
+        self._run_until(lambda: not (progress.undecided or progress.replaying))
+        return [self._take_group(group.draw) for group in groups]
 
-    def _start_agents(self, episodes: Episodes, draws: dict[int, Draw]) -> list[int]:
-        """Start the agents of new episodes, and after a resume those of the unfinished ones."""
-        started = []
-        for index, episode in episodes.items():
-            if index in self._live or episode.stop_reason:
+    def catch_up(self, groups: Sequence[Group]) -> list[Group]:
+        progress = self._progress
+        if not progress.episodes:
+            return list(groups)
+        self._run_until(lambda: self._is_quiet and not progress.asking)
+        return [self._take_group(group.draw) for group in groups]
+
+    @property
+    def _is_quiet(self) -> bool:
+        return not (self._agents.is_busy or self._sampler.has_work)
+
+    def _enter_round(self, group: Group, tokens: int) -> None:
+        """Add to the budgets of a group's episodes, and start the agents that are not running."""
+        progress = self._progress
+        progress.undecided.add(group.draw.index)
+        recorded = {episode.sample_index: episode for episode in group.trajectories}
+        for index in group.draw.sample_indices(self._group_size):
+            progress.budgets[index] = progress.budgets.get(index, 0) + tokens
+            if index in progress.episodes:
                 continue
-            started.append(index)
-            self._live[index] = None
-            if self._hosts.owns(index):
-                prompt = draws[index].prompt
-                score_text = functools.partial(
-                    self._rewards.score,
-                    prompt=prompt,
-                    sample_index=index,
-                    tokenizer=self._chat.tokenizer,
-                )
-                thread = EpisodeThread(self._agent, prompt.row, index, score_text)
-                history = TokenHistory(self._chat)
-                self._live[index] = EpisodeReplay(index, thread, history, self._limits)
-        return started
+            episode = recorded.get(index) or _unstarted(index)
+            progress.episodes[index] = episode
+            if self._agents.is_running(index):
+                progress.asking.add(index)
+            elif not episode.stop_reason:
+                self._agents.start(episode, group.draw.prompt)
+                if episode.turns:
+                    progress.replaying.add(index)
 
-    def _wait_for_agents(self, episodes: Episodes, indices: Collection[int]) -> Episodes:
-        """Give these agents their responses, and note what each does next."""
-        if not indices:
-            return episodes
-        replays = {index: self._live[index] for index in indices}
-        busy = {index: replay for index, replay in replays.items() if replay}
-        own_events: list[EpisodeEvent] = []
-        with jax.profiler.TraceAnnotation("waiting for agents"):
-            own_events += _poll(busy, episodes)
-            while self._hosts.any(bool(busy)):
-                self._hosts.check_interrupt()
-                own_events += _poll(busy, episodes)
-        episodes = dict(episodes)
-        for index, event in self._hosts.gather_by_index(own_events, indices).items():
-            episodes[index] = _after_event(episodes[index], event)
-            if event.score:
-                del self._live[index]
-        return episodes
+    def _take_group(self, draw: Draw) -> Group:
+        """A group as it stands. If it is finished, it leaves the rollout."""
+        progress = self._progress
+        indices = draw.sample_indices(self._group_size)
+        group = Group(draw, tuple(progress.episodes[index] for index in indices))
+        for index in indices if group.finished else ():
+            del progress.episodes[index]
+            del progress.budgets[index]
+        return group
 
-    def _request(self, episode: Trajectory, draw: Draw, tokens: int) -> Request:
+    def _run_until(self, is_done: Callable[[], bool]) -> None:
+        """Pass turns between the agents and the sampler. In lockstep, stop only when both rest."""
+        asking = self._progress.asking
+        while not (is_done() and (self._eager or self._is_quiet)):
+            if asking and (self._eager or self._is_quiet):
+                self._sampler.submit([self._request(index) for index in sorted(asking)])
+                asking.clear()
+            if self._sampler.has_work:
+                for output in self._sampler.step():
+                    self._note_output(output)
+                events = self._agents.listen(is_idle=False)
+            else:
+                with self._waiting_for("agents"):
+                    events = self._agents.listen(is_idle=True)
+            for event in events:
+                self._note_event(event)
+            self._hosts.check_interrupt()
+
+    def _note_output(self, output: Output) -> None:
+        progress = self._progress
+        index = output.sample_index
+        progress.episodes[index] = self._grown(progress.episodes[index], output)
+        progress.budgets[index] -= len(output.tokens)
+        if output.stop_reason:
+            self._agents.answer(progress.episodes[index])
+        else:
+            self._note_open_turn(index)
+
+    def _note_event(self, event: EpisodeEvent) -> None:
+        progress = self._progress
+        index = event.sample_index
+        progress.episodes[index] = _after_event(progress.episodes[index], event)
+        progress.replaying.discard(index)
+        if event.score is None:
+            self._note_open_turn(index)
+            return
+        first = index - index % self._group_size
+        members = range(first, first + self._group_size)
+        if all(progress.episodes[member].stop_reason for member in members):
+            progress.undecided.discard(index // self._group_size)
+
+    def _note_open_turn(self, index: int) -> None:
+        progress = self._progress
+        if progress.budgets[index]:
+            progress.asking.add(index)
+        else:
+            progress.paused.add(index)
+            progress.undecided.discard(index // self._group_size)
+
+    def _request(self, index: int) -> Request:
+        episode = self._progress.episodes[index]
         *earlier, turn = episode.turns
         inherited = _inherited_positions(episode.turns)
         routes = first_routes(episode.turns) if turn.tokens else first_routes(earlier, inherited)
@@ -159,13 +220,13 @@ class MultiTurnRollout(SampledRollout):
             stop_strings=turn.stop_strings,
         )
         return Request(
-            sample_index=episode.sample_index,
+            sample_index=index,
             prompt=turn.prompt_tokens,
             params=params,
             reply=turn.tokens,
             routes=routes,
-            budget=tokens,
-            group=draw.index,
+            budget=self._progress.budgets[index],
+            group=index // self._group_size,
             turn=len(earlier),
             computed_before=inherited,
             keeps_pages=True,
@@ -201,23 +262,6 @@ def _own_routes(turns: Sequence[Turn], routes: np.ndarray | None) -> np.ndarray 
         return None
     is_history_known = all(turn.routes is not None for turn in turns[:-1])
     return routes[_inherited_positions(turns) :].copy() if is_history_known else routes
-
-
-def _poll(busy: dict[int, EpisodeReplay], episodes: Episodes) -> list[EpisodeEvent]:
-    """Look at the busy agents for a moment. Those that ask for a turn or end leave `busy`."""
-    events = []
-    deadline = time.monotonic() + _INTERRUPT_SECONDS
-    seconds = 0.0
-    while busy and time.monotonic() < deadline:
-        for index, replay in list(busy.items()):
-            episode = episodes[index]
-            event = replay.advance(episode.turns, episode.fields["sampled_logprobs"], seconds)
-            if event:
-                events.append(event)
-                del busy[index]
-            seconds = 0.0  # Only the first agent of a sweep is waited for.
-        seconds = _POLL_SECONDS
-    return events
 
 
 def _unstarted(sample_index: int) -> Trajectory:

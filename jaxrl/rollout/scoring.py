@@ -6,8 +6,6 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
-
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import RunError, SharedRunError
 from jaxrl.rollout.base import Scorer
@@ -82,9 +80,8 @@ class RoundScoring:
 
     def finish(self) -> dict[int, Scored]:
         """Wait for the rewards of all hosts, and return them by sample index."""
-        with jax.profiler.TraceAnnotation("waiting for rewards"):
-            while self._hosts.any(bool(wait(self._futures, timeout=1).not_done)):
-                self._hosts.check_interrupt()
+        while self._hosts.any(bool(wait(self._futures, timeout=1).not_done)):
+            self._hosts.check_interrupt()
         scores: dict[int, Score] = {}
         try:
             for future in self._futures:

@@ -61,7 +61,9 @@ class SingleTurnRollout(SampledRollout):
             samples |= {sample.sample_index: sample for sample in grown}
             scoring.start(grown)
             self._hosts.check_interrupt()
-        for index, scored in scoring.finish().items():
+        with self._waiting_for("rewards"):
+            all_scored = scoring.finish()
+        for index, scored in all_scored.items():
             samples[index] = replace(
                 samples[index], completion=scored.completion, score=scored.score
             )

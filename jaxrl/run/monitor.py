@@ -125,6 +125,7 @@ class Monitor:
         warnings.warn_of_recomputation(self._progress, counts)
         if isinstance(self._scorer, OnDemandRewards) and not self._scorer.was_used:
             warnings.warn_of_unused_rewards(self._progress, self._config)
+        warnings.warn_of_waiting(self._progress, settings, counts, metrics["perf/step_seconds"])
         for message in self._diagnosis.observe(metrics):
             self._progress.warn(message)
         if trained_groups < settings.prompts_per_step and self._collector.remaining:

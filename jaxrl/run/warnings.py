@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 
 from jaxrl.config.consistency import changed_scoring, unused_settings
-from jaxrl.config.schema import Config, OptimizerConfig
+from jaxrl.config.schema import Config, OptimizerConfig, RolloutConfig
 from jaxrl.data.prompts import PromptSet
 from jaxrl.metrics.progress import Progress
 from jaxrl.rollout.base import Scorer
@@ -13,6 +13,9 @@ from jaxrl.types import TokenCounts
 
 _CHECKED_ROWS = 100_000
 _LISTED_ROWS = 5
+_MOST_WAITING_SHARE = 0.3
+_NEGLIGIBLE_SECONDS = 0.25
+"""In a step that is hardly longer, a wait is the cost of a message, which no setting lowers."""
 
 
 def warn_of_rows(
@@ -58,6 +61,30 @@ def warn_of_recomputation(progress: Progress, counts: TokenCounts) -> None:
         progress.warn(
             "the KV cache is so full that more tokens are computed again than are sampled; lower "
             "rollout.slots_per_replica or prompts_in_flight, or raise cache_tokens_per_replica"
+        )
+
+
+def warn_of_waiting(
+    progress: Progress, settings: RolloutConfig, counts: TokenCounts, step_seconds: float
+) -> None:
+    for cause, seconds in counts.wait_seconds.items():
+        if seconds <= max(_MOST_WAITING_SHARE * step_seconds, _NEGLIGIBLE_SECONDS):
+            continue
+        if cause == "rewards":
+            advice = "rewards; raise reward.workers_per_host to score more samples at once"
+        elif settings.eager_turns:
+            advice = (
+                "agents and their tools; raise rollout.prompts_in_flight or prompts_per_step, so "
+                "that other episodes fill that time"
+            )
+        else:
+            advice = (
+                "agents and their tools; set rollout.eager_turns, so that no episode waits for "
+                "the slowest tool of each turn"
+            )
+        progress.warn(
+            f"for over {_MOST_WAITING_SHARE:.0%} of a step (perf/wait_seconds), the devices waited "
+            f"for {advice}"
         )
 
 

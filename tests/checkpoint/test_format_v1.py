@@ -33,6 +33,7 @@ ADDED_SETTINGS = [
     "model.revision",
     "reward.arguments",
     "rollout.cache_tokens_per_replica",
+    "rollout.eager_turns",
     "rollout.limit_reward",
     "rollout.tool_format",
 ]

@@ -16,6 +16,9 @@ class MadeUpRollout:
         self.calls.append([group.draw.index for group in groups])
         return [self._advance(group, tokens) for group in groups]
 
+    def catch_up(self, groups):
+        return list(groups)
+
     def _advance(self, group, tokens):
         row = group.draw.prompt.row
         trajectories = []

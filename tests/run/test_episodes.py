@@ -159,8 +159,8 @@ def test_the_official_client_gives_the_same_tokens_whatever_temperature_it_asks_
     jax.tree.map(np.testing.assert_array_equal, run.arrays(), baseline.arrays())
 
 
-def test_fewer_slots_and_shorter_rounds_give_the_same_run(train, options, baseline):
-    run = train(**options, rollout__slots_per_replica=3, rollout__round_tokens=3)
+def test_fewer_slots_give_the_same_run(train, options, baseline):
+    run = train(**options, rollout__slots_per_replica=3)
     helpers.assert_same_to_rounding(run, baseline)
 
 

@@ -27,7 +27,7 @@ train/loss train/grad_norm train/learning_rate train/entropy train/kl train/clip
 train/logprob_gap_max train/updates train/skipped_updates data/epoch data/offset data/drawn
 data/trained data/filtered data/failed data/pending perf/step_seconds perf/sample_seconds
 perf/update_seconds perf/tokens_per_second perf/mfu perf/compilations perf/decode_steps
-perf/decode_batch perf/cache_use perf/prefill_tokens perf/preemptions
+perf/decode_batch perf/cache_use perf/prefill_tokens perf/preemptions perf/wait_seconds
 train/staleness_max train/staleness_mean train/correction_clip_fraction
 """
 FIELDS = """
