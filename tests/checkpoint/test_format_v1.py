@@ -106,6 +106,8 @@ def test_a_run_writes_the_keys_of_the_stored_checkpoints(tmp_path, monkeypatch, 
     stream = {"[].collector.stream", "[].collector.stream.drawn"}
     source = {"[].collector.prompt_source", "[].collector.prompt_source.next_index"}
     added = {f"[].config.{name}" for name in ADDED_SETTINGS}
+    if states[0]["config"]["rollout"]["agent"]:
+        added.add("[].agent_rewards")
     assert paths(states) == (paths(old_states) - stream) | source | added
     assert states[0]["origin"]["model"] == old_states[0]["origin"]["model"]
     assert states[0]["origin"]["data"] == old_states[0]["origin"]["data"]
