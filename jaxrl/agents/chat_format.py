@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jaxrl.agents.requests import ChatRequest
+from jaxrl.agents.ignored import IgnoredFields
+from jaxrl.agents.requests import ChatRequest, SamplingOverrides
 from jaxrl.agents.tool_format import choose_tool_format, reads_trial_call, write_trial_call
 from jaxrl.errors import InputError
 from jaxrl.tokenization import reach
@@ -50,12 +51,15 @@ class ChatFormat:
     context_tokens: int
     warn: Callable[[str], None]
     tool_format_setting: str | None = None
+    fixed_sampling: SamplingOverrides | None = None
+    """How a run samples, whatever a request asks for. None for `jaxrl serve`."""
     _tools_checked: bool = False
     _checked_kinds: set[tuple[str, bool]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         require_template(self.tokenizer)
         self.escaper = Escaper(self.tokenizer)
+        self.ignored = IgnoredFields(self.warn, self.fixed_sampling, self.tokenizer.stop_ids)
         self._trial_call = write_trial_call(self.tokenizer, self.arguments)
         self.tool_format = choose_tool_format(
             self.tool_format_setting, self.tokenizer, self._trial_call, self.warn

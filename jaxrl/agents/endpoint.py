@@ -2,17 +2,21 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import itertools
-import json
+import re
 import secrets
 import threading
 from collections.abc import Coroutine
 from typing import Any
 
+from jaxrl.agents.api.call import Call, Site, error_body
+from jaxrl.agents.api.completions import ChatCompletion, PlainCompletion, TokenCompletion
+from jaxrl.agents.api.fields import Json
+from jaxrl.agents.api.responses import ResponsesCall
 from jaxrl.agents.episode import Address
-from jaxrl.agents.protocol import Completion, error_body, model_list
-from jaxrl.agents.requests import ChatResponse, Ended, Submit
+from jaxrl.agents.requests import ChatResponse, Ended, Piece, Submit
 from jaxrl.errors import InputError, LimitReached
 
 try:
@@ -25,7 +29,13 @@ except ImportError as error:
 REQUEST_BYTES = 8 << 20
 _HOST = "127.0.0.1"
 _BACKLOG = 4096
-_END_OF_STREAM = "[DONE]"
+_CALLS: dict[str, type[Call]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/responses": ResponsesCall,
+    "/v1/completions": PlainCompletion,
+    "/inference/v1/generate": TokenCompletion,
+}
+_MODELS = "/v1/models"
 
 
 class Endpoint:
@@ -38,12 +48,13 @@ class Endpoint:
         self._model = model
         self._secret = secrets.token_bytes()
         self._episode_numbers = itertools.count()
-        self._submit_by_path: dict[str, Submit] = {}
+        self._sites: dict[str, Site] = {}
         self._root_key: str | None = None
         app = web.Application(client_max_size=REQUEST_BYTES, middlewares=[_report_errors])
         for prefix in ("", "/episodes/{number}"):
-            app.router.add_post(f"{prefix}/v1/chat/completions", self._complete)
-            app.router.add_get(f"{prefix}/v1/models", self._models)
+            for path, kind in _CALLS.items():
+                app.router.add_post(prefix + path, functools.partial(self._complete, kind))
+            app.router.add_get(prefix + _MODELS, self._models)
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=1
         )
@@ -58,16 +69,16 @@ class Endpoint:
 
     def admit(self, submit: Submit) -> Address:
         """Open a new URL for one episode. Its requests go to `submit`."""
-        return self._open(f"/episodes/{next(self._episode_numbers)}/v1", submit)
+        return self._open(f"/episodes/{next(self._episode_numbers)}/v1", submit, is_episode=True)
 
     def admit_at_root(self, submit: Submit, key: str | None) -> Address:
         """Open `/v1`, as `jaxrl serve` does, with this API key or else a random one."""
         self._root_key = key
-        return self._open("/v1", submit)
+        return self._open("/v1", submit, is_episode=False)
 
     def dismiss(self, address: Address) -> None:
         """Close an episode's URL. Later requests to it get the status 410."""
-        self._submit_by_path.pop(address.base_url.removeprefix(self._origin), None)
+        self._sites.pop(address.base_url.removeprefix(self._origin), None)
 
     def close(self) -> None:
         self._run_on_loop(self._runner.cleanup())
@@ -75,8 +86,8 @@ class Endpoint:
         self._thread.join()
         self._loop.close()
 
-    def _open(self, path: str, submit: Submit) -> Address:
-        self._submit_by_path[path] = submit
+    def _open(self, path: str, submit: Submit, *, is_episode: bool) -> Address:
+        self._sites[path] = Site(submit=submit, model=self._model, is_episode=is_episode)
         return Address(base_url=self._origin + path, api_key=self._key(path))
 
     def _run_on_loop(self, work: Coroutine[Any, Any, Any]) -> Any:
@@ -93,67 +104,63 @@ class Endpoint:
             return self._root_key
         return f"jaxrl-{hmac.digest(self._secret, _bytes(path), 'sha256').hex()[:40]}"
 
-    def _authorize(self, http_request: web.Request) -> Submit:
-        """Check the API key, and return where this URL's requests go."""
+    def _authorize(self, http_request: web.Request) -> Site:
+        """Check the API key, and return what stands behind this URL."""
         number = http_request.match_info.get("number")
         path = "/v1" if number is None else f"/episodes/{number}/v1"
         scheme, _, key = http_request.headers.get("Authorization", "").partition(" ")
         is_right = hmac.compare_digest(_bytes(key.strip()), _bytes(self._key(path)))
         if scheme.lower() != "bearer" or not is_right:
             raise web.HTTPUnauthorized(text="The API key is missing, or is not this URL's.")
-        submit = self._submit_by_path.get(path)
-        if submit is None:
+        site = self._sites.get(path)
+        if site is None:
             raise Ended("The episode has ended.")
-        return submit
+        return site
 
     async def _models(self, http_request: web.Request) -> web.StreamResponse:
         self._authorize(http_request)
-        return web.json_response(model_list(self._model))
+        entry = {"id": self._model, "object": "model", "created": 0, "owned_by": "jaxrl"}
+        return web.json_response({"object": "list", "data": [entry]})
 
-    async def _complete(self, http_request: web.Request) -> web.StreamResponse:
-        submit = self._authorize(http_request)
-        completion = Completion(await http_request.read(), self._model)
-        if completion.streams:
-            return await self._stream(http_request, completion, submit)
-        submit(completion.request)
-        response = await asyncio.wrap_future(completion.request.response)
-        return web.json_response(completion.whole(response))
+    async def _complete(self, kind: type[Call], http_request: web.Request) -> web.StreamResponse:
+        site = self._authorize(http_request)
+        call = kind(await http_request.read(), site)
+        if call.streams:
+            return await self._stream(http_request, call, site.submit)
+        site.submit(call.request)
+        return web.json_response(call.whole(await asyncio.wrap_future(call.request.response)))
 
     async def _stream(
-        self, http_request: web.Request, completion: Completion, submit: Submit
+        self, http_request: web.Request, call: Call, submit: Submit
     ) -> web.StreamResponse:
         """Send the response as server-sent events, with its text as it comes."""
-        request = completion.request
-        pieces: asyncio.Queue[str | None] = asyncio.Queue()  # None follows the last piece
-        request.on_text = lambda text: self._loop.call_soon_threadsafe(pieces.put_nowait, text)
+        request = call.request
+        pieces: asyncio.Queue[Piece | None] = asyncio.Queue()  # None follows the last piece
+        request.on_text = lambda piece: self._loop.call_soon_threadsafe(pieces.put_nowait, piece)
         submit(request)
         response: asyncio.Future[ChatResponse] = asyncio.wrap_future(request.response)
         response.add_done_callback(lambda _: pieces.put_nowait(None))
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
         stream = web.StreamResponse(headers=headers)
 
-        async def send(*events: Any) -> None:
-            texts = (event if event == _END_OF_STREAM else json.dumps(event) for event in events)
-            await stream.write("".join(f"data: {text}\n\n" for text in texts).encode())
+        async def send(events: list[Json], ending: str = "") -> None:
+            await stream.write(("".join(map(call.as_text, events)) + ending).encode())
 
         try:
             piece = await pieces.get()
-            if piece is None:
-                response.result()  # nothing is sent yet, so an error can still have its own status
+            # Nothing is sent yet, so an error can still have its own status.
+            first_events = call.first_events(piece or response.result())
             with contextlib.suppress(ConnectionError):
                 await stream.prepare(http_request)
-                await send(completion.chunk(role="assistant", content=""))
-                characters_sent = 0
+                await send(first_events)
                 while piece is not None:
-                    await send(completion.chunk(content=piece))
-                    characters_sent += len(piece)
+                    await send(call.piece_events(piece))
                     piece = await pieces.get()
                 error = response.exception()
                 if error:
-                    await send(error_body(str(error), None, "server_error"))
+                    await send([call.failure_event(str(error))])
                 else:
-                    last_chunks = completion.last_chunks(response.result(), characters_sent)
-                    await send(*last_chunks, _END_OF_STREAM)
+                    await send(call.last_events(response.result()), call.end_of_stream)
         finally:
             response.cancel()
         return stream
@@ -168,6 +175,8 @@ async def _report_errors(request: web.Request, handler: Any) -> web.StreamRespon
     """Turn errors into OpenAI's error objects, with statuses that its clients do not retry."""
     try:
         return await handler(request)
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+        return _error_response(error.status, _no_such_route(request), "unknown_route")
     except web.HTTPException as error:
         code = {401: "invalid_api_key", 413: "request_too_large"}.get(error.status)
         return _error_response(error.status, error.text or error.reason, code)
@@ -179,6 +188,16 @@ async def _report_errors(request: web.Request, handler: Any) -> web.StreamRespon
         return _error_response(400, str(error))
     except Ended as error:
         return _error_response(410, str(error), "ended")
+
+
+def _no_such_route(request: web.Request) -> str:
+    episode = re.match(r"/episodes/\d{1,20}", request.path)
+    prefix = episode[0] if episode else ""
+    routes = [f"POST {prefix}{path}" for path in _CALLS]
+    return (
+        f"There is no route {request.method} {request.path:.200}. "
+        f"The routes are {', '.join(routes)} and GET {prefix}{_MODELS}."
+    )
 
 
 def _error_response(status: int, message: str, code: str | None = None) -> web.Response:

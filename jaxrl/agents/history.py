@@ -1,5 +1,6 @@
 """From messages to the tokens that the policy reads, and from its tokens to a message."""
 
+import bisect
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jaxrl.tokenization.escaping import text_after, unescape
 from jaxrl.tokenization.limits import parsed
 from jaxrl.tokenization.thinking import ThinkingTags, left_open, trailing_tags
 from jaxrl.tokenization.tool_calls import find_malformed_call, split_tool_calls
-from jaxrl.types import Turn
+from jaxrl.types import Turn, shared_length
 
 
 class _ClosedTurn(NamedTuple):
@@ -22,6 +23,9 @@ class _ClosedTurn(NamedTuple):
     response_text: str
     turn: Turn
     length: int
+
+    def characters(self) -> int:
+        return len(self.prompt_text) + len(self.response_text)
 
 
 class TokenHistory:
@@ -36,26 +40,39 @@ class TokenHistory:
         self._tokenizer = chat.tokenizer
         self._prompt_text = ""
         """The prompt of the turn that was opened last."""
+        self._last_turn: Turn | None = None
         self._closed_turns: list[_ClosedTurn] = []
+        """By the length of their texts, and then by age."""
         self._replies: dict[tuple[str, ...], SampledReply] = {}
         """Each response by the `_identity` of its message, with its calls' ids and without."""
 
     def open_turn(self, request: ChatRequest) -> Turn:
         """A new turn, with the tokens that the policy is to read and none sampled yet."""
-        self._prompt_text = self._chat.render(request, self._as_sampled)
+        self._chat.ignored.check(request)
         limit = self._chat.context_tokens
-        if self._tokenizer.is_far_over(self._prompt_text, limit):
-            raise LimitReached(
-                f"The messages have {len(self._prompt_text):,} characters, and far more tokens "
-                f"than rollout.max_context_tokens={limit}."
-            )
-        tokens, new_text = self._encode(self._prompt_text)
+        subject = "The messages have" if request.prompt is None else "The prompt has"
+        if isinstance(request.prompt, list):
+            self._prompt_text = ""
+            tokens = request.prompt
+            self._check_room(tokens, subject)
+            new_text = self._new_text_of_tokens(tokens)
+        else:
+            if request.prompt is None:
+                self._prompt_text = self._chat.render(request, self._as_sampled)
+            else:
+                self._prompt_text = self._tokenizer.checked(request.prompt)
+            if self._tokenizer.is_far_over(self._prompt_text, limit):
+                raise LimitReached(
+                    f"{subject} {len(self._prompt_text):,} characters, and far more tokens "
+                    f"than rollout.max_context_tokens={limit}."
+                )
+            tokens, new_text = self._encode(self._prompt_text, is_plain=request.prompt is not None)
+            self._check_room(tokens, subject)
         if not tokens:
-            raise InputError("the chat template makes no token of the messages")
-        if len(tokens) >= limit:
-            raise LimitReached(
-                f"The messages have {len(tokens)} tokens, which leaves no room for a reply in "
-                f"rollout.max_context_tokens={limit}."
+            raise InputError(
+                "the chat template makes no token of the messages"
+                if request.prompt is None
+                else "the prompt has no token"
             )
         return Turn(
             prompt_tokens=tokens,
@@ -72,13 +89,11 @@ class TokenHistory:
 
         `call_index` goes into the ids of its tool calls.
         """
-        shown = request.overrides.shown(turn.completion)
-        if any(stop in turn.completion for stop in turn.stop_strings):
-            self._remember_starts(turn, request.overrides)
-        self._remember(turn, len(turn.tokens))
+        self._remember_turn(request, turn)
+        shown = request.overrides.shown(self.text(request, turn))
         opened = self._opened_thinking(turn)
         message: dict[str, Any] = {"role": "assistant", "content": shown}
-        tools = request.tools or self._chat.arguments.get("tools")
+        tools = self.tools(request)
         calls: list[ToolCall] = []
         mistake = None
         if tools:
@@ -95,15 +110,56 @@ class TokenHistory:
             prompt_tokens=turn.prompt_tokens,
             tokens=turn.tokens,
             logprobs=logprobs,
+            decode=self._tokenizer.decode,
+            opened_thinking=opened,
             tool_call_error=mistake and f"Error: {mistake}",
         )
+
+    def tools(self, request: ChatRequest) -> list[dict[str, Any]] | None:
+        """The tools whose calls are looked for in the response."""
+        if request.prompt is not None:
+            return None
+        return request.tools or self._chat.arguments.get("tools")
+
+    def text(self, request: ChatRequest, turn: Turn) -> str:
+        """A turn's text so far. That of a plain completion keeps the space after the prompt."""
+        if request.prompt is None:
+            return turn.completion
+        before = turn.prompt_tokens[-1:]
+        joined = self._tokenizer.completion(before + turn.tokens)
+        return joined.removeprefix(self._tokenizer.decode(before))
+
+    @property
+    def thinking_of_prompt(self) -> ThinkingTags | None:
+        """The tags of the thinking that the last prompt leaves open."""
+        return left_open(trailing_tags(self._prompt_text))
+
+    def _check_room(self, tokens: list[int], subject: str) -> None:
+        limit = self._chat.context_tokens
+        if len(tokens) >= limit:
+            raise LimitReached(
+                f"{subject} {len(tokens)} tokens, which leaves no room for a reply in "
+                f"rollout.max_context_tokens={limit}."
+            )
+
+    def _new_text_of_tokens(self, tokens: list[int]) -> str:
+        """Check a prompt of token ids, and decode it from where it leaves the turn before."""
+        size = self._tokenizer.size
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < size:
+                raise InputError(
+                    f"The prompt has the token {token}, out of the vocabulary's range 0 to "
+                    f"{size - 1}."
+                )
+        before = self._last_turn.sequence if self._last_turn else []
+        return self._tokenizer.decode(tokens[shared_length(before, tokens) :])
 
     def _opened_thinking(self, turn: Turn) -> ThinkingTags | None:
         """The tags of the thinking that the turn's prompt has opened.
 
         A response that ends of its own accord and never closes that thinking has skipped it.
         """
-        tags = left_open(trailing_tags(self._prompt_text))
+        tags = self.thinking_of_prompt
         if tags is None or turn.stop_reason == "length":
             return tags
         endings = (tags.closing, *turn.stop_strings)
@@ -126,23 +182,33 @@ class TokenHistory:
         self._replies[identity + _call_ids(message)] = reply
         self._replies.setdefault(identity, reply)
 
-    def _encode(self, text: str) -> tuple[list[int], str]:
+    def _encode(self, text: str, *, is_plain: bool) -> tuple[list[int], str]:
         """A prompt's tokens, and the part of its text that no earlier turn covers."""
         for closed in reversed(self._closed_turns):
             if not text.startswith(closed.prompt_text):
                 continue
             new_text = text_after(text.removeprefix(closed.prompt_text), closed.response_text)
-            if new_text:
+            if new_text or (is_plain and new_text is not None):
                 kept = closed.turn.prompt_tokens + closed.turn.tokens[: closed.length]
                 last_token_text = self._tokenizer.decode(kept[-1:])
                 return kept + self._chat.escaper.encode(new_text, last_token_text), new_text
-        return self._chat.escaper.encode(text), text
+        tokens = self._chat.escaper.encode(text)
+        return self._tokenizer.with_start(tokens) if is_plain else tokens, text
+
+    def _remember_turn(self, request: ChatRequest, turn: Turn) -> None:
+        self._last_turn = turn
+        if isinstance(request.prompt, list):  # Its client keeps the tokens itself.
+            return
+        if request.prompt or any(stop in turn.completion for stop in turn.stop_strings):
+            self._remember_starts(turn, request.overrides)
+        self._remember(turn, len(turn.tokens))
 
     def _remember_starts(self, turn: Turn, overrides: SamplingOverrides) -> None:
         """Remember the starts of a response that an agent may send back in place of all of it.
 
-        It may leave the stop string out, strip what is left, or put the string back. The tokens
-        that lie within such a text are then kept, and the rest are a short branch of their own.
+        It may leave the stop string out, strip what is left, or put the string back, and a plain
+        prompt lacks the stop token. The tokens that lie within such a text are then kept, and the
+        rest are a short branch of their own.
         """
         with_stop = overrides._replace(keeps_stop=True).shown(turn.completion)
         without_stop = overrides._replace(keeps_stop=False).shown(turn.completion)
@@ -171,7 +237,7 @@ class TokenHistory:
                     turn=turn,
                     length=length,
                 )
-                self._closed_turns.append(closed)
+                bisect.insort(self._closed_turns, closed, key=_ClosedTurn.characters)
 
 
 def _as_openai_calls(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jaxrl.errors import InputError
 from jaxrl.tokenization.limits import TOO_DEEP
 from jaxrl.tokenization.messages import normalize
+from jaxrl.tokenization.thinking import ThinkingTags
 from jaxrl.types import Messages
 
 
@@ -26,9 +27,21 @@ class ChatResponse(NamedTuple):
     prompt_tokens: Sequence[int]
     tokens: Sequence[int]
     """All that were sampled, with a stop token or stop string that the message leaves out."""
-    logprobs: Sequence[float] = ()
+    logprobs: Sequence[float]
+    decode: Callable[[Sequence[int]], str]
+    """Gives the text of some tokens."""
+    opened_thinking: ThinkingTags | None = None
+    """The tags of the thinking that the prompt has opened, and that the content continues."""
     tool_call_error: str | None = None
     """What to tell the policy, if the message's content holds a malformed call."""
+
+
+class Piece(NamedTuple):
+    """More text of a response that is still being sampled."""
+
+    text: str
+    prompt_tokens: Sequence[int]
+    opened_thinking: ThinkingTags | None = None
 
 
 class SamplingOverrides(NamedTuple):
@@ -57,8 +70,12 @@ class ChatRequest:
     messages: Messages
     """The conversation so far, in the form that chat templates expect."""
     tools: list[dict[str, Any]] | None
+    prompt: str | list[int] | None = None
+    """For a plain completion, the text or the tokens to continue, in place of any messages."""
     overrides: SamplingOverrides = field(default_factory=SamplingOverrides)
-    on_text: Callable[[str], object] | None = field(default=None, compare=False)
+    unread: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The fields of an HTTP request that ask for something that no one does."""
+    on_text: Callable[[Piece], object] | None = field(default=None, compare=False)
     """A callback for streaming. It may get the start of the response's content, piece by piece."""
     response: Future[ChatResponse] = field(default_factory=Future, compare=False)
     """The future that the client waits for. It is cancelled if the client has gone."""

@@ -54,13 +54,13 @@ _MISTAKES = {
 }
 
 
-def check_shape(data: bytes) -> None:
+def check_shape(data: bytes, max_values: int = MAX_VALUES) -> None:
     """Refuse a request's JSON, unparsed, if it is nested too deeply or has too many values."""
     shape = json_shape(data)
     if shape.depth > MAX_DEPTH:
         raise InputError(f"The request {TOO_DEEP}.")
-    if shape.values > MAX_VALUES:
-        raise InputError(f"The request has more than {MAX_VALUES:,} JSON values.")
+    if shape.values > max_values:
+        raise InputError(f"The request has more than {max_values:,} JSON values.")
 
 
 def check_chat(messages: Any, tools: Any) -> None:

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxrl.agents.chat_format import ChatFormat, require_template
+from jaxrl.agents.requests import SamplingOverrides
 from jaxrl.agents.runner import AgentRunner
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.distill import Distillation, check_same_tokens
@@ -387,13 +388,27 @@ def build_evaluator(
     )
 
 
-def chat_format(config: Config, model: Model, warn: Callable[[str], None]) -> ChatFormat:
+def chat_format(
+    config: Config,
+    model: Model,
+    warn: Callable[[str], None],
+    sampling: SamplingParams | None = None,
+) -> ChatFormat:
+    """`sampling` is that of a run's episodes. Without it, each request chooses its own."""
+    fixed = None
+    if sampling:
+        fixed = SamplingOverrides(
+            max_tokens=sampling.max_new_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+        )
     return ChatFormat(
         tokenizer=model.tokenizer,
         arguments=config.model.template_arguments or {},
         context_tokens=turn_limit(config, model.spec),
         warn=warn,
         tool_format_setting=config.rollout.tool_format,
+        fixed_sampling=fixed,
     )
 
 
@@ -413,7 +428,7 @@ def _sampled_rollout(
             sampling=sampling,
             group_size=group_size,
             hosts=model.hosts,
-            chat=chat_format(config, model, progress.warn),
+            chat=chat_format(config, model, progress.warn, sampling),
             agent=rewards.agent,
             rewards=rewards.on_demand,
             settings=config.rollout,

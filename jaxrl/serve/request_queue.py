@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxrl.agents.chat_format import ChatFormat
 from jaxrl.agents.history import TokenHistory
-from jaxrl.agents.requests import ChatRequest, Ended
+from jaxrl.agents.requests import ChatRequest, Ended, Piece
 from jaxrl.errors import InputError, LimitReached
 from jaxrl.sampler.sequence import Output, Request, SamplingParams
 from jaxrl.tokenization.limits import is_oversized
@@ -42,8 +42,9 @@ class RequestQueue:
     def put(self, request: ChatRequest) -> None:
         """Any thread may call this. A huge request is refused here, and not by the sampler's."""
         limit = self._chat.context_tokens
-        if is_oversized(request.messages, limit):
-            message = f"The messages are far too large for rollout.max_context_tokens={limit}."
+        prompt = request.prompt if isinstance(request.prompt, str) else request.messages
+        if is_oversized(prompt, limit):
+            message = f"The request is far too large for rollout.max_context_tokens={limit}."
             request.answer(LimitReached(message))
         else:
             self._waiting.put(request)
@@ -75,14 +76,16 @@ class RequestQueue:
         if job.turn.stop_reason:
             call_index = output.sample_index % 10**4
             request.answer(job.history.close_turn(request, job.turn, call_index, job.logprobs))
-        elif request.on_text and not (request.tools or self._chat.arguments.get("tools")):
+        elif request.on_text and not job.history.tools(request):
             # What may yet become a stop string, or a whole character, is held back.
-            text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+            text = job.history.text(request, job.turn).rstrip("\N{REPLACEMENT CHARACTER}")
             held_back = max(map(len, request.overrides.stop), default=1) - 1
             piece = text[job.characters_sent : max(0, len(text) - held_back)]
             if piece:
                 job.characters_sent += len(piece)
-                request.on_text(piece)
+                request.on_text(
+                    Piece(piece, job.turn.prompt_tokens, job.history.thinking_of_prompt)
+                )
 
     def close(self) -> None:
         requests = [job.request for job in self._jobs.values()]

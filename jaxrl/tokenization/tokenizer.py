@@ -114,7 +114,7 @@ class Tokenizer:
         """
         if self._template is None:
             if isinstance(prompt, str):
-                return self._checked(prompt)
+                return self.checked(prompt)
             raise InputError("the prompt is a list of messages, but the model has no chat template")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         _refuse_media(messages)
@@ -122,9 +122,10 @@ class Tokenizer:
         template = self._template
         if self._tool_template and arguments.get("tools") is not None:
             template = self._tool_template
-        return self._checked(template.render(messages, arguments))
+        return self.checked(template.render(messages, arguments))
 
-    def _checked(self, text: str) -> str:
+    def checked(self, text: str) -> str:
+        """A prompt's text as it is, or an InputError if the model cannot read it."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -136,9 +137,13 @@ class Tokenizer:
 
     def encode(self, rendered: list[str]) -> list[list[int]]:
         """The ids of texts from `render`. A template writes its own BOS; plain text gets one."""
-        start = [] if self._template else self._codec.start
         encoded = self._codec.encode(rendered)
-        return [ids if ids[: len(start)] == start else start + ids for ids in encoded]
+        return encoded if self._template else list(map(self.with_start, encoded))
+
+    def with_start(self, ids: list[int]) -> list[int]:
+        """The ids of plain text, beginning with the BOS token if the model has one."""
+        start = self._codec.start
+        return ids if ids[: len(start)] == start else start + ids
 
     def is_far_over(self, text: str, limit: int) -> bool:
         """Whether a long text surely has more than `limit` tokens.

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from jaxrl.agents.endpoint import REQUEST_BYTES, Endpoint
-from jaxrl.agents.requests import ChatResponse, SamplingOverrides
+from jaxrl.agents.requests import ChatResponse, Piece, SamplingOverrides
 from jaxrl.errors import InputError, LimitReached
 from tests.tokenization.chats import assistant, user
 
@@ -24,11 +24,13 @@ def policy(request):
         request.answer(LimitReached("Too long."))
     elif request.tools:
         message = assistant("So:") | {"tool_calls": [CALL]}
-        request.answer(ChatResponse(message, "tool_calls", [1] * 5, [2] * 2))
+        request.answer(ChatResponse(message, "tool_calls", [1] * 5, [2] * 2, [-1, -2], str))
     else:
         if request.on_text:
-            request.on_text(text[:2].upper())
-        request.answer(ChatResponse(assistant(text.upper()), "stop", [1] * 5, [2] * 2))
+            request.on_text(Piece(text[:2].upper(), [1] * 5))
+        request.answer(
+            ChatResponse(assistant(text.upper()), "stop", [1] * 5, [2] * 2, [-1, -2], str)
+        )
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +132,7 @@ def test_only_an_episodes_own_key_opens_it_and_only_until_it_ends(endpoint, addr
         (HELLO | {"top_p": float("nan")}, "top_p must be a number"),
         (HELLO | {"functions": [{"name": "add"}]}, "use tools"),
         (HELLO | {"stop": [""]}, "stop must be"),
+        (HELLO | {"stop": "\ud800"}, "stop must be"),
     ],
     ids=lambda value: str(value)[-30:],
 )
@@ -151,7 +154,16 @@ def test_brackets_and_commas_within_text_count_towards_no_limit(address):
 
 def test_other_errors_have_openais_shape_too(address):
     assert refusal(address, b" " * (REQUEST_BYTES + 1))[:2] == (413, "request_too_large")
-    assert refusal(address, path="/responses")[0] == 404
+
+
+@pytest.mark.parametrize(("path", "status"), [("/embeddings", 404), ("/models", 405)])
+def test_an_unknown_route_says_which_exist(address, path, status):
+    base = urllib.parse.urlsplit(address.base_url).path
+    found, code, message = refusal(address, path=path)
+    assert (found, code) == (status, "unknown_route")
+    assert message.startswith(f"There is no route POST {base}{path}.")
+    for route in ("chat/completions", "responses", "completions"):
+        assert f"POST {base}/{route}," in message
 
 
 @pytest.mark.parametrize("stream", [False, True])

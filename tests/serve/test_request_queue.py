@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from jaxrl.agents.api.call import Site
+from jaxrl.agents.api.completions import ChatCompletion
 from jaxrl.agents.chat_format import ChatFormat
-from jaxrl.agents.protocol import Completion
 from jaxrl.agents.requests import make_request
 from jaxrl.errors import LimitReached
 from jaxrl.sampler.requests import rollout_params
@@ -42,7 +43,8 @@ def test_a_streamed_call_comes_as_a_call_with_its_types_and_never_as_text(tmp_pa
     queue = RequestQueue(chat=chat, defaults=rollout_params(helpers.config()), at_once=1)
     tool = {"name": "find", "parameters": {"properties": {"code": {"type": "string"}}}}
     body = {"messages": [user("a")], "tools": [{"function": tool}], "stream": True}
-    completion = Completion(json.dumps(body).encode(), "policy")
+    site = Site(submit=queue.put, model="policy", is_episode=False)
+    completion = ChatCompletion(json.dumps(body).encode(), site)
     completion.request.on_text = pytest.fail
     queue.put(completion.request)
     _, (request,) = queue.changes()
@@ -55,7 +57,7 @@ def test_a_streamed_call_comes_as_a_call_with_its_types_and_never_as_text(tmp_pa
             stop_reason=reason,
         )
         queue.take(output)
-    chunks = completion.last_chunks(completion.request.response.result(timeout=0), 0)
+    chunks = completion.last_events(completion.request.response.result(timeout=0))
     text, call, end = (chunk["choices"][0] for chunk in chunks)
     assert text["delta"] == {"content": "<think>hm</think>"}
     assert call["delta"]["tool_calls"][0]["function"]["arguments"] == '{"code": "12", "n": 3}'
