@@ -60,7 +60,7 @@ def test_an_agent_may_go_back_to_any_earlier_reply(tmp_path):
     assert third.continues(first)
 
 
-def test_a_space_that_sentencepiece_hides_does_not_break_the_sequence(tmp_path):
+def sentencepiece_tokenizer(tmp_path):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["[INST] x y yes [/INST]"]),
         model_writer=(model := io.BytesIO()),
@@ -69,7 +69,11 @@ def test_a_space_that_sentencepiece_hides_does_not_break_the_sequence(tmp_path):
     )
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
     (tmp_path / "chat_template.jinja").write_text(MISTRAL)
-    tokenizer = Tokenizer(tmp_path, TODAY)
+    return Tokenizer(tmp_path, TODAY)
+
+
+def test_a_space_that_sentencepiece_hides_does_not_break_the_sequence(tmp_path):
+    tokenizer = sentencepiece_tokenizer(tmp_path)
     chat = new_history(tokenizer)
     first, reply = say(chat, tokenizer, [user("x")], ["yes</s>"])
     second, _ = say(chat, tokenizer, messages := [user("x"), reply, user("y")], ["y"])
