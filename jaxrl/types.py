@@ -95,13 +95,12 @@ class Turn:
         return self.prompt_tokens[: len(read)] == read
 
 
-def first_routes(turns: Sequence[Turn], positions: int | None = None) -> ndarray | None:
+def route_parts(turns: Sequence[Turn], positions: int | None = None) -> list[ndarray] | None:
     """The routes of the last turn's first `positions`, or of all; None if any are unknown.
 
-    A position is a token that the model has read, so a turn's last token is none.
+    They are views of the turns' own arrays, in order. A position is a token that the model has
+    read, so a turn's last token is none.
     """
-    from numpy import concatenate  # Reward processes import this module, and need no NumPy.
-
     parts = []
     for turn in reversed(turns):
         if turn.routes is None:
@@ -112,8 +111,16 @@ def first_routes(turns: Sequence[Turn], positions: int | None = None) -> ndarray
         parts.append(turn.routes[: max(0, positions - start)])
         positions = min(positions, start)
         if not positions:
-            return concatenate(parts[::-1])
+            return parts[::-1]
     return None
+
+
+def first_routes(turns: Sequence[Turn], positions: int | None = None) -> ndarray | None:
+    """The `route_parts` as one array."""
+    from numpy import concatenate  # Reward processes import this module, and need no NumPy.
+
+    parts = route_parts(turns, positions)
+    return None if parts is None else concatenate(parts)
 
 
 def shared_length(a: list[int], b: list[int]) -> int:

@@ -10,7 +10,7 @@ from jaxrl.trainer.sequence import CheckedSequence, TrainSequence
 from jaxrl.trainer.sizes import BatchShape
 
 
-def random_sequences(random, count, longest, vocabulary=14):
+def random_sequences(random, count, longest, ids=range(14)):
     """Most go on from some part of an earlier one. Some repeat one whole, or end inside one."""
     texts = []
     sequences = []
@@ -20,7 +20,7 @@ def random_sequences(random, count, longest, vocabulary=14):
             earlier = texts[random.integers(len(texts))]
             start = earlier[: random.choice([len(earlier), random.integers(1, len(earlier) + 1)])]
         added = random.choice([0, 1, 2, 3, longest // 8, longest // 3]) + 2 * (len(start) < 2)
-        text = [*start, *random.integers(vocabulary, size=added).tolist()][:longest]
+        text = [*start, *random.choice(ids, size=added).tolist()][:longest]
         texts.append(text)
         prompt = random.integers(1, len(text))
         length = len(text) - prompt

@@ -28,6 +28,13 @@ def bounded(log_ratio: PerToken) -> PerToken:
     return jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
 
 
+def mean_log_ratio(outputs: Outputs, fields: Fields, log_ratio: PerToken) -> PerToken:
+    """The mean over each token's whole sample; see `split_samples.py`."""
+    total = outputs.sequence_sum(log_ratio) + fields["other_log_ratio"]
+    tokens = outputs.sequence_sum(jnp.ones_like(log_ratio)) + fields["other_tokens"]
+    return total / jnp.maximum(tokens, 1)
+
+
 def find_surrogate(settings: ResolvedAlgorithm) -> UserSurrogate | None:
     """The user's own surrogate if `algorithm.surrogate` names one, checked on a small input."""
     spec = settings.surrogate
@@ -46,7 +53,7 @@ def find_surrogate(settings: ResolvedAlgorithm) -> UserSurrogate | None:
 
 
 def correction_weights(
-    settings: ResolvedAlgorithm, outputs: Outputs, log_ratio: PerToken, is_stale: Flags
+    settings: ResolvedAlgorithm, outputs: Outputs, fields: Fields, log_ratio: PerToken
 ) -> tuple[PerToken, Flags]:
     """The importance weights for tokens that another policy sampled, and where a bound acted.
 
@@ -55,9 +62,9 @@ def correction_weights(
     if settings.correction == "none":
         return jnp.ones_like(log_ratio), jnp.zeros(log_ratio.shape, bool)
     if settings.correction == "truncate_carried":
-        log_ratio = jnp.where(is_stale, log_ratio, 0)
+        log_ratio = jnp.where(fields["is_stale"], log_ratio, 0)
     if settings.correction_level == "sequence":
-        log_ratio = outputs.sequence_sum(log_ratio)
+        log_ratio = outputs.sequence_sum(log_ratio) + fields["other_gap"]
     ratio = jnp.exp(bounded(log_ratio))
     is_high = ratio > settings.correction_high
     if settings.correction == "mask":

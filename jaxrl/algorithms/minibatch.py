@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.algorithms.sequences import train_sequences
+from jaxrl.algorithms.split_samples import NO_OTHER_SEQUENCES, SplitSample
 from jaxrl.config.resolve import ResolvedAlgorithm, ResolvedConfig
 from jaxrl.distributed.randomness import Purpose, root_key
 from jaxrl.trainer.routes import LOAD_MAX, ROUTE_MISMATCH
@@ -26,6 +27,8 @@ class Minibatch:
     """
 
     sequences: list[TrainSequence]
+    split_samples: list[SplitSample]
+    """The sequences of each sample that has several."""
     policy_versions: np.ndarray
     """The version that sampled each token that counts, whether or not it is in a sequence."""
     has_old_logprobs: bool = False
@@ -77,7 +80,7 @@ def _minibatch(
 
     counted = list(filter(counts, all_trajectories(groups)))
     total_tokens = sum(len(trajectory.tokens) for trajectory in counted)
-    sequences = []
+    samples = []
     for group in groups:
         prompt_tokens = np.array(group.draw.prompt.tokens, np.int32)
         for trajectory in filter(counts, group.trajectories):
@@ -94,11 +97,16 @@ def _minibatch(
                 "is_stale": trajectory.fields["policy_versions"] < version,
                 "old_logprobs": 0.0,
                 "has_old_logprobs": False,
+                **NO_OTHER_SEQUENCES,
             }
-            sequences += train_sequences(prompt_tokens, trajectory, fields)
+            samples.append(train_sequences(prompt_tokens, trajectory, fields))
     versions = [trajectory.fields["policy_versions"] for trajectory in counted]
     no_versions = np.zeros(0, np.int32)
-    return Minibatch(sequences=sequences, policy_versions=np.concatenate([no_versions, *versions]))
+    return Minibatch(
+        sequences=[sequence for sample in samples for sequence in sample],
+        split_samples=[sample for sample in samples if len(sample) > 1],
+        policy_versions=np.concatenate([no_versions, *versions]),
+    )
 
 
 class UpdateLog:

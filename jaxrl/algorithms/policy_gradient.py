@@ -32,9 +32,11 @@ from jaxrl.algorithms.losses import (
     bounded,
     correction_weights,
     find_surrogate,
+    mean_log_ratio,
     regularisers,
 )
 from jaxrl.algorithms.minibatch import Minibatch, UpdateLog, split_minibatches
+from jaxrl.algorithms.split_samples import NO_OTHER_SEQUENCES, sum_other_sequences
 from jaxrl.config.resolve import ResolvedAlgorithm, ResolvedConfig
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.trainer.loss import Fields, Metrics, Outputs, PerToken, StaticLoss
@@ -78,6 +80,7 @@ class PolicyGradient:
         for _ in range(self._config.optimizer.passes_per_step):
             for minibatch in minibatches:
                 version = trainer.version
+                sum_other_sequences(minibatch.split_samples, trainer, self._config.algorithm)
                 sequences = minibatch.sequences
                 result = trainer.forward_backward(sequences, self.loss, return_logprobs=True)
                 # Later passes compare with the log-probabilities of the first.
@@ -133,14 +136,13 @@ class PolicyLoss(StaticLoss):
     def __call__(self, outputs: Outputs, fields: Fields) -> tuple[PerToken, Metrics]:
         old_logprobs = self.old_logprobs(outputs, fields)
         advantages, metrics = self.advantages(old_logprobs, fields)
-        losses, is_clipped = self.surrogate(outputs, old_logprobs, advantages)
+        losses, is_clipped = self.surrogate(outputs, fields, old_logprobs, advantages)
 
         # With asynchronous collection a response can span several steps. Its earlier tokens are
         # then stale, and importance sampling weights each by old_policy / (the policy that sampled
         # it). By default every other token's correction is 1, and the penalties are 0.
         gap = old_logprobs - fields["sampled_logprobs"]
-        is_stale = fields["is_stale"]
-        correction, was_capped = correction_weights(self.settings, outputs, gap, is_stale)
+        correction, was_capped = correction_weights(self.settings, outputs, fields, gap)
         penalties, penalty_metrics = regularisers(self.settings, outputs, fields)
 
         # `split_minibatches` has set each weight so that the sum is the mean. In GRPO it is
@@ -149,7 +151,7 @@ class PolicyLoss(StaticLoss):
         metrics |= penalty_metrics | {
             "clip_fraction": is_clipped,
             "correction_clip_fraction": was_capped,
-            "logprob_gap_max": jnp.where(is_stale, 0, jnp.abs(gap)),
+            "logprob_gap_max": jnp.where(fields["is_stale"], 0, jnp.abs(gap)),
         }
         return losses, metrics
 
@@ -163,7 +165,7 @@ class PolicyLoss(StaticLoss):
         return fields["advantage"], {}
 
     def surrogate(
-        self, outputs: Outputs, old_logprobs: PerToken, advantages: PerToken
+        self, outputs: Outputs, fields: Fields, old_logprobs: PerToken, advantages: PerToken
     ) -> tuple[PerToken, Flags]:
         """The loss whose gradient is the policy gradient, and the tokens that were clipped."""
         settings = self.settings
@@ -176,9 +178,9 @@ class PolicyLoss(StaticLoss):
 
         log_ratio = logprobs - old_logprobs
         if settings.surrogate == "sequence_clipped":
-            # GSPO: every token takes its sequence's mean log-ratio. The second term equals 0, and
+            # GSPO: every token takes its sample's mean log-ratio. The second term equals 0, and
             # only carries the token's own gradient.
-            mean = stop_gradient(outputs.sequence_mean(log_ratio))
+            mean = stop_gradient(mean_log_ratio(outputs, fields, log_ratio))
             log_ratio = mean + (logprobs - stop_gradient(logprobs))
         ratio = jnp.exp(bounded(log_ratio))
         low = 1 - settings.clip_low
@@ -210,4 +212,5 @@ class PolicyLoss(StaticLoss):
     @property
     def field_types(self) -> dict[str, FieldType]:
         numbers = ["advantage", "loss_weight", "old_logprobs", "sampled_logprobs", "ref_logprobs"]
+        numbers += NO_OTHER_SEQUENCES
         return dict.fromkeys(numbers, NUMBER) | {"has_old_logprobs": FLAG, "is_stale": FLAG}

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.trainer.routes import JoinedRoutes
 from jaxrl.trainer.sequence import Tokens, TrainSequence
-from jaxrl.types import Trajectory, Turn, first_routes
+from jaxrl.types import Trajectory, Turn, route_parts
 
 
 def train_sequences(
@@ -41,12 +42,13 @@ def train_sequences(
         span = slice(start, start + int(loss_mask.sum()))
         start = span.stop
         spread = {name: _spread(values, span, loss_mask) for name, values in fields.items()}
+        parts = route_parts(turns_so_far)
         sequence = TrainSequence(
             prompt_tokens=prompt,
             tokens=tokens,
             fields=spread,
             loss_mask=loss_mask,
-            routes=first_routes(turns_so_far),
+            routes=JoinedRoutes(parts) if parts else None,
         )
         sequences.append(sequence)
     return sequences

@@ -13,6 +13,7 @@ from jaxrl.algorithms.advantages import with_constant_advantage
 from jaxrl.algorithms.losses import find_surrogate, regularisers
 from jaxrl.algorithms.minibatch import UpdateLog, split_minibatches
 from jaxrl.algorithms.policy_gradient import PolicyLoss
+from jaxrl.algorithms.split_samples import sum_other_sequences
 from jaxrl.config.resolve import ResolvedConfig
 from jaxrl.trainer.loss import Fields, Metrics, Outputs, PerToken
 from jaxrl.trainer.trainer import Trainer
@@ -41,6 +42,7 @@ class SupervisedFineTuning:
 
         log = UpdateLog()
         for minibatch in minibatches * self._config.optimizer.passes_per_step:
+            sum_other_sequences(minibatch.split_samples, trainer, self._config.algorithm)
             result = trainer.forward_backward(minibatch.sequences, self.loss, return_logprobs=True)
             minibatch.keep_old_logprobs(result.pop("logprobs"))  # for a surrogate with a ratio
             log.add(minibatch, trainer.version, result | trainer.optim_step())
@@ -52,6 +54,7 @@ class SupervisedLoss(PolicyLoss):
     """Each token's share of the loss. The preset's surrogate makes it `-outputs.logprobs`."""
 
     def __call__(self, outputs: Outputs, fields: Fields) -> tuple[PerToken, Metrics]:
-        losses, _ = self.surrogate(outputs, self.old_logprobs(outputs, fields), fields["advantage"])
+        old_logprobs = self.old_logprobs(outputs, fields)
+        losses, _ = self.surrogate(outputs, fields, old_logprobs, fields["advantage"])
         penalties, metrics = regularisers(self.settings, outputs, fields)
         return fields["loss_weight"] * (losses + penalties), metrics

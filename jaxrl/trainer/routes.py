@@ -5,6 +5,8 @@ room for "none", so a mask says which positions have routes. Sequences with and 
 therefore share a program, and even a row.
 """
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +40,28 @@ def route_type(spec: ModelSpec) -> RouteType | None:
         dtype=np.min_scalar_type(spec.experts.count - 1),
         experts=spec.experts.count,
     )
+
+
+class JoinedRoutes:
+    """A sequence's routes, as parts that it shares with the other sequences of its episode.
+
+    Copies for each sequence would take memory that grows with the square of the turns.
+    """
+
+    def __init__(self, parts: Sequence[np.ndarray]) -> None:
+        self._parts = parts
+        self._starts = [0, *itertools.accumulate(map(len, parts))]
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        """The routes of some positions: a view, if they lie in one part."""
+        start, stop, _ = span.indices(self._starts[-1])
+        first = bisect.bisect_right(self._starts, start) - 1
+        end = bisect.bisect_left(self._starts, stop)
+        pieces = [
+            self._parts[index][max(0, start - self._starts[index]) : stop - self._starts[index]]
+            for index in range(first, end)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 def check_routes(spec: ModelSpec, routes: Any, positions: int, where: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.errors import InputError
 from jaxrl.models.model import Model
-from jaxrl.trainer.routes import check_routes
+from jaxrl.trainer.routes import JoinedRoutes, check_routes
 
 Tokens = Sequence[int] | np.ndarray
 
@@ -27,7 +27,7 @@ class TrainSequence:
     """Named numbers for the loss: an array with an entry for each token, or one value for all."""
     loss_mask: Sequence[bool] | np.ndarray | None = None
     """False for the tokens that are read but have no loss, such as a tool's result."""
-    routes: np.ndarray | None = None
+    routes: np.ndarray | JoinedRoutes | None = None
     """In a mixture of experts, the experts to replay, as a sample's `routes` has them.
 
     The shape is [positions, expert layers, active experts], and every token of prompt and response
@@ -43,7 +43,7 @@ class CheckedSequence:
     tokens: np.ndarray
     fields: dict[str, np.ndarray]
     loss_mask: np.ndarray
-    routes: np.ndarray | None
+    routes: np.ndarray | JoinedRoutes | None
 
     @functools.cached_property
     def predicting_positions(self) -> np.ndarray:
@@ -65,7 +65,7 @@ class CheckedSequence:
 
     def key_at(self, position: int) -> Hashable:
         """All that the model is given at a position."""
-        routes = None if self.routes is None else self.routes[position].tobytes()
+        routes = None if self.routes is None else self.routes[position : position + 1].tobytes()
         return self.read_tokens.item(position), routes
 
     def first_difference(self, other: "CheckedSequence", start: int, end: int) -> int:
@@ -73,7 +73,10 @@ class CheckedSequence:
         span = slice(start, min(end, self.positions))
         differs = self.read_tokens[span] != other.read_tokens[span]
         if self.routes is not None and other.routes is not None:
-            differs |= (self.routes[span] != other.routes[span]).any(axis=(1, 2))
+            own = self.routes[span]
+            others = other.routes[span]
+            if own.__array_interface__ != others.__array_interface__:  # not the same memory
+                differs |= (own != others).any(axis=(1, 2))
         offset = int(differs.argmax())
         return start + offset if differs[offset] else span.stop
 
@@ -139,7 +142,7 @@ def _checked(model: Model, sequence: TrainSequence, where: str) -> CheckedSequen
     if mask.ndim > 1 or (mask != mask.astype(bool)).any():
         raise InputError(f"{where}.loss_mask must hold True or False; put weights in a field.")
     routes = sequence.routes
-    if routes is not None:
+    if routes is not None and not isinstance(routes, JoinedRoutes):
         routes = check_routes(model.spec, routes, len(prompt) + len(tokens) - 1, f"{where}.routes")
     return CheckedSequence(
         prompt_tokens=prompt,

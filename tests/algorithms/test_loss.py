@@ -7,6 +7,7 @@ import pytest
 
 from jaxrl.algorithms.losses import find_surrogate
 from jaxrl.algorithms.policy_gradient import PolicyLoss
+from jaxrl.algorithms.split_samples import NO_OTHER_SEQUENCES
 from jaxrl.errors import InputError
 from jaxrl.trainer.loss import LossInputs, trace_loss
 from tests.helpers import own, resolved
@@ -27,6 +28,7 @@ def evaluate(
         "sampled_logprobs": sampled or old,
         "ref_logprobs": reference or 0,
         "is_stale": stale,
+        **NO_OTHER_SEQUENCES,
     }
     types = policy_loss.field_types
     fields = {name: np.full(shape, values[name], kind.dtype) for name, kind in types.items()}

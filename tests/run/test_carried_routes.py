@@ -42,6 +42,9 @@ class Engine:
             return replace(output, routes=routes)
 
         def routed_forward_backward(trainer, sequences, *arguments, **options):
+            sequences = [
+                x if x.routes is None else replace(x, routes=x.routes[:]) for x in sequences
+            ]
             self.trained += sequences
             result = forward_backward(trainer, sequences, *arguments, **options)
             total = sum(int(x.routes.sum()) for x in sequences if x.routes is not None)

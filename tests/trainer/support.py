@@ -60,6 +60,7 @@ class Update:
     """What one call of `forward_backward` was given, and what it made of it."""
 
     sequences: list
+    params: dict
     batch_shapes: list
     gradient: dict
     shardings: dict
@@ -77,6 +78,7 @@ def watching_updates(trainer):
         gradient = waiting_gradient(trainer)
         update = Update(
             sequences=sequences,
+            params=trainer.params,
             batch_shapes=[call.args[1].tokens.shape for call in put_batch.call_args_list],
             gradient=on_host(gradient),
             shardings={name: array.sharding for name, array in gradient.items()},

@@ -1,4 +1,4 @@
-"""Every family's log-probabilities and gradients are those of transformers, with shared prompts."""
+"""Every family's log-probabilities and gradients are those of transformers, in a forest."""
 
 import functools
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl
+from tests import forests
 from tests.models import saved, tiny
 from tests.trainer import support
 
@@ -50,7 +51,7 @@ def make_sequences():
             fields={"advantage": random.normal(size=length)},
         )
         for prompt, length in layouts
-    ]
+    ] + forests.random_sequences(random, count=12, longest=48, ids=range(3, 14))
 
 
 def loss(outputs, fields):
@@ -70,7 +71,8 @@ def by_pytorch(tmp_path_factory):
         for sequence in make_sequences():
             tokens = sequence.tokens
             every = support.pytorch_logprobs(model, sequence.prompt_tokens, tokens)
-            logprobs = every[range(len(tokens)), tokens]
+            has_loss = True if sequence.loss_mask is None else sequence.loss_mask
+            logprobs = every[range(len(tokens)), tokens] * torch.tensor(has_loss)
             (-torch.tensor(sequence.fields["advantage"]) * logprobs).sum().backward()
             all_logprobs.append(logprobs.detach().numpy())
         gradient = {name: param.grad.numpy() for name, param in model.named_parameters()}

@@ -49,7 +49,7 @@ def test_a_prompt_stands_once_and_every_sampled_id_is_a_target_whatever_its_valu
 @pytest.mark.parametrize("seed", range(20))
 def test_in_a_random_forest_each_prediction_sees_its_own_past_and_no_prefix_is_twice_in_a_row(seed):
     random = np.random.default_rng(seed)
-    sequences = forests.random_sequences(random, count=40, longest=24, vocabulary=3)
+    sequences = forests.random_sequences(random, count=40, longest=24, ids=range(3))
     width = int(random.choice([24, 40, 100, 1000]))
     expected = [
         (index, [*x.prompt_tokens, *x.tokens[: place + 1]])

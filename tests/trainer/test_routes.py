@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import jaxrl
 from jaxrl.trainer.forest import Forest
+from jaxrl.trainer.routes import JoinedRoutes
 from jaxrl.trainer.sequence import check_sequences
 from tests import helpers
 from tests.models import tiny
@@ -128,6 +130,14 @@ def test_prompts_are_shared_only_where_their_routes_agree(model):
         for end in range(1, x.positions + 1)
     }
     assert Forest(sequences).positions == len(prefixes) > len({tokens for tokens, _ in prefixes})
+
+
+def test_routes_in_parts_read_as_one_array_and_are_not_copied_within_a_part():
+    whole = np.arange(24).reshape(6, 2, 2)
+    joined = JoinedRoutes([whole[:2], whole[2:2], whole[2:5], whole[5:]])
+    for start, stop in itertools.combinations(range(7), 2):
+        np.testing.assert_array_equal(joined[start:stop], whole[start:stop])
+    assert np.shares_memory(joined[2:5], whole)
 
 
 def test_the_programs_take_routes_in_one_byte(model):

@@ -12,8 +12,8 @@ from jaxrl.algorithms.minibatch import split_minibatches
 from jaxrl.storage.paths import locate
 from jaxrl.trainer.memory import fitting_tokens
 from jaxrl.trainer.passes import PackedSequences
-from jaxrl.trainer.sequence import check_sequences
-from jaxrl.types import Turn
+from jaxrl.trainer.sequence import TrainSequence, check_sequences
+from jaxrl.types import Turn, shared_length
 from tests import helpers
 from tests.models import tiny
 from tests.trainer import support
@@ -27,9 +27,9 @@ def make(tmp_path):
     model = shutil.copytree(locate("example:reverse"), tmp_path / "model")
     config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 32768}
 
-    def make(cap, architecture=None, **settings):
+    def make(cap, architecture=None, prompt=None, **settings):
         (model / "config.json").write_text(json.dumps(config | (architecture or {})))
-        prompt = 0 if "rollout__agent" in settings else len(PROMPT)  # An agent's row has none.
+        prompt = prompt or len(PROMPT) * ("rollout__agent" not in settings)  # An agent has none.
         return support.engine(prompt, model__path=model, rollout__max_new_tokens=cap, **settings)
 
     return make
@@ -74,6 +74,47 @@ def test_an_episodes_shape_counts_what_the_model_read_too(make, observed, row_to
     turns = Turn(PROMPT, [3]), Turn([*PROMPT, 3, *[5] * observed], [4])
     episode = dataclasses.replace(helpers.trajectory(tokens=[3, 4], advantage=1.0), turns=turns)
     assert shape_of(trainer, episode) == (1, row_tokens)
+
+
+def dropping_episode(random, turn_count):
+    """Each turn reads the earlier results, but none of the earlier replies."""
+    history = PROMPT
+    turns = []
+    for _ in range(turn_count):
+        turns.append(Turn(history, random.integers(7, size=16).tolist()))
+        history = history + random.integers(7, 14, size=24).tolist()
+    tokens = [token for turn in turns for token in turn.tokens]
+    return dataclasses.replace(helpers.trajectory(tokens=tokens, advantage=1.0), turns=tuple(turns))
+
+
+@pytest.mark.parametrize("turn_count", [4, 10, 25, 40, 100])
+def test_rows_widen_until_a_rewritten_history_is_hardly_repeated(make, turn_count):
+    context = 24 * turn_count + 32
+    trainer, _ = make(16, rollout__max_context_tokens=context, **helpers.agent("lonely"))
+    random = np.random.default_rng(0)
+    episodes = [dropping_episode(random, turn_count) for _ in range(4)]
+    sequences = check_sequences(trainer.model, sequences_of(*episodes))
+    packed = PackedSequences(trainer.model, sequences, trainer.sizer)
+    read = [turn.sequence[:-1] for episode in episodes for turn in episode.turns]
+    read.sort()
+    distinct = sum(len(b) - shared_length(a, b) for a, b in zip([[], *read], read, strict=False))
+    assert distinct <= packed.positions <= 1.2 * distinct
+    assert packed.shape.tokens <= trainer.sizer.expected_shapes[-1].tokens
+
+
+@pytest.mark.parametrize(("devices", "copies"), [(1, 1), (8, 4)])
+def test_a_system_prompt_is_computed_once_unless_devices_would_be_idle(make, devices, copies):
+    trainer, _ = make(8, prompt=300, devices=devices, rollout__prompts_per_step=8)
+    system = [5] * 298
+    sequences = [
+        TrainSequence([*system, group, 1], [sample] * 8)
+        for group in range(8)
+        for sample in range(4)
+    ]
+    packed = PackedSequences(
+        trainer.model, check_sequences(trainer.model, sequences), trainer.sizer
+    )
+    assert packed.positions == copies * 298 + 8 * 2 + 7 * len(sequences)
 
 
 def test_no_shape_has_more_tokens_than_the_largest(make):
