@@ -1,16 +1,24 @@
 """Agents for the tiny model, whose tokens are the digits and "="."""
 
 import asyncio
+import json
 import os
 import pathlib
 import random
 import threading
 import time
+import zlib
 
 import jaxrl
 
 _PAIRS = threading.Barrier(256)
 _LIVE = set()
+ENDINGS = [
+    ("chat", {"stop": ["1", "23"], "max_completion_tokens": 6}),
+    ("responses", {"max_output_tokens": 5}),
+    ("plain", {"stop": ["4", "56"], "max_tokens": 7}),
+    ("chat", {"max_tokens": 8}),
+]
 
 
 def user(text):
@@ -114,3 +122,31 @@ async def broken(episode):
 async def calls(episode):
     tools = [{"type": "function", "function": {"name": "1"}}]
     return len((await episode.chat([user(episode.row["prompt"])], tools)).get("tool_calls", ()))
+
+
+def checksum(value):
+    return zlib.crc32(json.dumps(value).encode()) / 2**32
+
+
+def brief(episode):
+    """Each episode ends its turns in one of `ENDINGS`. Its reward is a checksum of what it got."""
+    import openai
+
+    route, ending = ENDINGS[episode.sample_index % len(ENDINGS)]
+    options = {"model": "any", "extra_body": {"return_token_ids": True}, **ending}
+    messages, prompt, seen = [user(episode.row["prompt"])], episode.row["prompt"], []
+    with openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
+        for turn in range(3):
+            if route == "responses":
+                reply = client.responses.create(input=messages, **options)
+                text = reply.output_text
+            elif route == "plain":
+                (reply,) = client.completions.create(prompt=prompt, **options).choices
+                text = reply.text
+            else:
+                (reply,) = client.chat.completions.create(messages=messages, **options).choices
+                text = reply.message.content
+            seen.append([text, reply.token_ids])
+            messages += [{"role": "assistant", "content": text}, user(str(turn))]
+            prompt += f"{text}={turn}"
+    return checksum(seen)

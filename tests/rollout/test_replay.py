@@ -219,6 +219,40 @@ def test_a_replay_keeps_the_replies_for_as_long_as_the_agent_asks_the_same(
     assert play(asking(*texts), record, **limits)[1:] == (play(asking(*texts))[1], sampled)
 
 
+def posting(*bodies):
+    """An agent whose reward is the sum of the log-probabilities of its last reply."""
+
+    def agent(episode):
+        headers = {"Authorization": f"Bearer {episode.api_key}"}
+        client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        for body in bodies:
+            data = json.dumps({"prompt": "a", "logprobs": 0} | body).encode()
+            request = urllib.request.Request(f"{episode.base_url}/completions", data, headers)
+            with client.open(request) as reply:
+                (choice,) = json.load(reply)["choices"]
+        return sum(choice["logprobs"]["token_logprobs"])
+
+    return agent
+
+
+@pytest.mark.parametrize(
+    ("reason", "first", "then", "sampled"),
+    [
+        ("stop", {"stop": "x"}, {"stop": "x"}, 0),
+        ("stop", {}, {"stop": "x"}, 1),
+        ("stop", {"max_tokens": 5}, {"max_tokens": 2}, 0),
+        ("stop", {}, {"max_tokens": 999}, 0),
+        ("length", {"max_tokens": 2}, {"max_tokens": 2}, 0),
+    ],
+)
+def test_a_replay_keeps_a_reply_only_if_the_request_would_end_it_alike(
+    play, reason, first, then, sampled
+):
+    _, record, _ = play(posting(first, first), reason=reason, endpoint=True)
+    event, _, count = play(posting(first, then), record, reason=reason, endpoint=True)
+    assert (count, event.score.reward) == (sampled, -2 - 3)
+
+
 def test_run_tools_takes_no_reply_that_was_cut_off_for_an_answer(play):
     async def agent(episode):
         assert episode.finish_reason is None

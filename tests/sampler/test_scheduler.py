@@ -3,6 +3,7 @@
 import collections
 import itertools
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -193,6 +194,18 @@ def test_any_pool_and_any_work_give_each_sample_its_own_tokens(seed, has_states,
             had = made_up.expected_reply(r, version, stop_odds)[:-1][: pick(0, 8)]
             reply = [*r.reply, *had]
             requests.append(r if stop and stop in as_text(reply) else replace(r, reply=reply))
+
+
+def test_a_requests_own_stop_strings_end_only_its_reply():
+    requests = groups([[1, 2, 1]], 6, max_new_tokens=30)
+    for own in range(3):
+        params = replace(requests[own].params, stop_strings=("12",))
+        requests[own] = replace(requests[own], params=params)
+    outputs = generate(make(stop_strings=StopStrings(["222"], as_text)), requests)
+    for r in requests:
+        text = as_text(made_up.expected_reply(r, 0, 0))
+        stop = re.search("|".join(["222", *r.params.stop_strings]), text)
+        assert as_text(outputs[r.sample_index].tokens) == text[: stop and stop.end()]
 
 
 @with_and_without_routes
