@@ -76,7 +76,9 @@ def hashes(version, tokens, routes):
 
 def sampler(runner, stop_strings=None):
     """The real sampler around a made-up runner. Its parameters are a number."""
-    model = SimpleNamespace(place=lambda params: params, make_room=lambda: None)
+    model = SimpleNamespace(
+        place=lambda params: params, make_room=lambda: None, vocabulary=SimpleNamespace(decode=str)
+    )
     with mock.patch("jaxrl.sampler.sampler.build_runner", return_value=runner):
         made = Sampler(model, demand=mock.sentinel.demand)
     made._stop_strings = stop_strings
