@@ -55,6 +55,7 @@ class Endpoint:
             for path, kind in _CALLS.items():
                 app.router.add_post(prefix + path, functools.partial(self._complete, kind))
             app.router.add_get(prefix + _MODELS, self._models)
+        app.on_response_prepare.append(_close_an_episodes_connection)
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=1
         )
@@ -109,8 +110,9 @@ class Endpoint:
         number = http_request.match_info.get("number")
         path = "/v1" if number is None else f"/episodes/{number}/v1"
         scheme, _, key = http_request.headers.get("Authorization", "").partition(" ")
-        is_right = hmac.compare_digest(_bytes(key.strip()), _bytes(self._key(path)))
-        if scheme.lower() != "bearer" or not is_right:
+        # Azure's header serves a client whose bearer token is not its caller's to choose.
+        key = http_request.headers.get("api-key", key if scheme.lower() == "bearer" else "")
+        if not hmac.compare_digest(_bytes(key.strip()), _bytes(self._key(path))):
             raise web.HTTPUnauthorized(text="The API key is missing, or is not this URL's.")
         site = self._sites.get(path)
         if site is None:
@@ -168,6 +170,16 @@ class Endpoint:
 
 def _bytes(text: str) -> bytes:
     return text.encode(errors="replace")
+
+
+async def _close_an_episodes_connection(request: web.Request, response: web.StreamResponse) -> None:
+    """Let no client keep a connection, which works only on the event loop that opened it.
+
+    OpenAI's Agents SDK has one pool for the whole process, and would give it to another episode.
+    """
+    if request.path.startswith("/episodes/"):
+        response.force_close()
+        response.headers["Connection"] = "close"
 
 
 @web.middleware

@@ -103,11 +103,19 @@ def test_it_listens_on_loopback_only(endpoint):
     assert [host for host, _ in endpoint._runner.addresses] == ["127.0.0.1"]
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_an_episodes_connection_is_not_kept_for_a_client_to_share(address, streams):
+    assert send(address, HELLO | {"stream": streams}).getresponse().will_close
+
+
 def test_only_an_episodes_own_key_opens_it_and_only_until_it_ends(endpoint, address):
     other = endpoint.admit(policy)
     for header in ("", "Bearer", "Bearer é", f"Bearer {other.api_key}", address.api_key):
         assert refusal(address, Authorization=header)[:2] == (401, "invalid_api_key")
     assert send(other).getresponse().status == 200
+    assert refusal(address, **{"api-key": other.api_key})[:2] == (401, "invalid_api_key")
+    by_header = send(other, Authorization="Bearer EMPTY", **{"api-key": other.api_key})
+    assert by_header.getresponse().status == 200
     endpoint.dismiss(other)
     assert refusal(other) == (410, "ended", "The episode has ended.")
 
