@@ -59,6 +59,9 @@ class FakeSampler(Sampler):
     def submit(self, requests):
         self._requests += requests
 
+    def forget(self, group):
+        assert all(request.group != group for request in self._requests)
+
     @property
     def has_work(self):
         return bool(self._requests)

@@ -200,6 +200,7 @@ class MultiTurnRollout(SampledRollout):
         members = range(first, first + self._group_size)
         if all(progress.episodes[member].stop_reason for member in members):
             progress.undecided.discard(index // self._group_size)
+            self._sampler.forget(index // self._group_size)
 
     def _note_open_turn(self, index: int) -> None:
         progress = self._progress

@@ -126,6 +126,10 @@ class Sampler:
     def cancel(self, sample_index: int) -> None:
         self._session.scheduler.cancel(sample_index)
 
+    def forget(self, group: int) -> None:
+        """Say that a group's episodes have ended, so that others can have their room."""
+        self._session.scheduler.forget(group)
+
     def step(self) -> list[Output]:
         """Launch the next dispatch, and return the outputs of the oldest.
 

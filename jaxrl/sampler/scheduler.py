@@ -41,6 +41,8 @@ class _Replica:
     waiting: deque[Sequence] = field(default_factory=deque)
     running: dict[Sequence, Allocation] = field(default_factory=dict)
     """In the order of their admission."""
+    groups: int = 0
+    """How many it has been given that have not been forgotten."""
     free_slots: int = 0
     reserved_pages: int = 0
 
@@ -52,6 +54,11 @@ def _new_replica(sizes: SamplerSizes) -> _Replica:
         states=StateManager(sizes.states.slots, sizes.page_tokens) if sizes.states else None,
         routes=RouteTree(sizes.routes.zeros(0), pool_positions) if sizes.routes else None,
     )
+
+
+def _load(replica: _Replica, request: Request) -> tuple[int, int]:
+    """A new group goes where this is least. An episode holds no slot while its tool runs."""
+    return replica.groups if request.keeps_pages else 0, -replica.free_slots
 
 
 class Scheduler:
@@ -86,11 +93,14 @@ class Scheduler:
             sequences[request.sample_index] = self._new_sequence(request)
         self._sequences |= sequences
         returning = []
+        unplaced = {members[0].request.group: members for members in self._new_groups}
         for group, members in itertools.groupby(sequences.values(), lambda s: s.request.group):
             if group is None:
                 self._new_groups.extend([member] for member in members)
             elif group in self._replica_of_group:
                 returning += [(self._replica_of_group[group], member) for member in members]
+            elif group in unplaced:
+                unplaced[group].extend(members)
             else:
                 self._new_groups.append(list(members))
         # Those whose pages are still there go first, before the others can evict them.
@@ -112,6 +122,14 @@ class Scheduler:
         self._new_groups = deque(filter(None, groups))
         del self._sequences[sample_index]
 
+    def forget(self, group: int) -> None:
+        """Note that a group whose requests have all ended will make no more."""
+        replica = self._replica_of_group.pop(group, None)
+        if replica:
+            replica.groups -= 1
+            if replica.states:
+                replica.states.give_up(group)
+
     def schedule(self) -> list[Schedule] | None:
         """Plan the next dispatch of each replica, or return None if no sequence can advance.
 
@@ -123,12 +141,13 @@ class Scheduler:
             if self._grow_running(replica) and self._admit_waiting(replica, schedule):
                 has_room.append((replica, schedule))
         while self._new_groups and has_room:
-            emptiest = max(range(len(has_room)), key=lambda index: has_room[index][0].free_slots)
+            request = self._new_groups[0][0].request
+            emptiest = min(range(len(has_room)), key=lambda at: _load(has_room[at][0], request))
             replica, schedule = has_room[emptiest]
             replica.waiting.extend(self._new_groups.popleft())
-            group = replica.waiting[0].request.group
-            if group is not None:
-                self._replica_of_group[group] = replica
+            if request.group is not None:
+                self._replica_of_group[request.group] = replica
+                replica.groups += 1
             if not self._admit_waiting(replica, schedule):
                 del has_room[emptiest]
         for replica, schedule in zip(self._replicas, schedules, strict=True):

@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jaxrl.sampler.sequence import Sequence
+from jaxrl.sampler.sequence import Request, Sequence
 
 NO_STATE = -1
 """The source of a sequence's first token. It stands for a state of zeros."""
@@ -48,6 +48,14 @@ class _Key(NamedTuple):
     tail: bytes
 
 
+class _Owner(NamedTuple):
+    """The episode for whose next turn a snapshot is kept."""
+
+    group: int
+    sample_index: int | None
+    """None for a first turn's prompt, which the whole group may share."""
+
+
 class StateManager:
     """Gives out the slots of one pool, and finds snapshots by their tokens.
 
@@ -63,6 +71,7 @@ class StateManager:
         self._slots_by_digest: dict[bytes, dict[bytes, int]] = {}
         self._final: set[int] = set()  # Left by a sequence, probably for its own next request.
         self._wanted: Counter[int] = Counter()  # By so many waiting sequences.
+        self._owners: dict[int, _Owner] = {}
         self._read: set[int] = set()  # By rows of the dispatch that is being planned.
 
     @property
@@ -88,6 +97,16 @@ class StateManager:
             self._wanted[snapshot.slot] += 1
             self._keys.move_to_end(snapshot.slot)
 
+    def give_up(self, group: int, sample_index: int | None = None) -> None:
+        """Let the snapshots of a group, or of one of its episodes, be the first to be evicted.
+
+        Otherwise those that quick episodes leave behind would push out a slow one's.
+        """
+        for slot, owner in self._owners.items():
+            is_theirs = owner.group == group and sample_index in (None, owner.sample_index)
+            if is_theirs and slot not in self._wanted:
+                self._keys.move_to_end(slot, last=False)
+
     def admit(
         self,
         sequence: Sequence,
@@ -101,6 +120,10 @@ class StateManager:
         """
         known = sequence.position
         content = sequence.content()
+        request = sequence.request
+        is_new_turn = request.turn > 0 and not (len(request.reply) or sequence.was_preempted)
+        if is_new_turn and request.group is not None:
+            self.give_up(request.group, request.sample_index)
         own = self._take_own(origin.slot)
         stretches = []
         start, source = origin
@@ -111,7 +134,7 @@ class StateManager:
             slot = self._take(spares_wanted=True)
             if slot is None:
                 break
-            self._publish(slot, key)
+            self._publish(slot, key, _owner(request, is_shared=request.turn == 0))
             stretches.append(Stretch(start, position, StateMove(source=source, target=slot)))
             start = position
             source = slot
@@ -147,7 +170,7 @@ class StateManager:
         if key is None or self._has(key):
             self._empty.append(slot)
         else:
-            self._publish(slot, key)
+            self._publish(slot, key, _owner(sequence.request, is_shared=False))
             self._final.add(slot)
 
     def _key(self, tokens: array, digests: list[bytes], position: int) -> _Key:
@@ -158,8 +181,10 @@ class StateManager:
     def _has(self, key: _Key) -> bool:
         return key.tail in self._slots_by_digest.get(key.digest, ())
 
-    def _publish(self, slot: int, key: _Key) -> None:
+    def _publish(self, slot: int, key: _Key, owner: _Owner | None) -> None:
         self._keys[slot] = key
+        if owner:
+            self._owners[slot] = owner
         self._slots_by_digest.setdefault(key.digest, {})[key.tail] = slot
 
     def _forget(self, slot: int) -> None:
@@ -169,6 +194,7 @@ class StateManager:
         if not tails:
             del self._slots_by_digest[key.digest]
         self._final.discard(slot)
+        self._owners.pop(slot, None)
         self._wanted.pop(slot, None)
 
     def _take_own(self, origin: int) -> int:
@@ -196,3 +222,9 @@ class StateManager:
         if slot is not None:
             self._forget(slot)
         return slot
+
+
+def _owner(request: Request, is_shared: bool) -> _Owner | None:
+    if request.group is None or not request.keeps_pages:
+        return None
+    return _Owner(group=request.group, sample_index=None if is_shared else request.sample_index)

@@ -74,7 +74,7 @@ def assert_states_are_accounted_for(replica, slots):
         for tail, slot in tails.items()
     }
     assert found == states._keys
-    assert {*states._final, *states._wanted} <= found.keys()
+    assert {*states._final, *states._wanted, *states._owners} <= found.keys()
 
 
 def generate(sampler, requests, cancel=lambda: None):
@@ -423,6 +423,50 @@ def test_groups_are_dealt_evenly_and_stay_on_their_replica():
     sampler = make(replicas=4, slots=4)
     generate(sampler, groups([[number + 1] * 9 for number in range(8)], 2))
     assert (sampler.counts.decode_steps, sampler.counts.prefill_tokens) == (10, 8 * 8)
+
+
+def test_episodes_that_come_one_by_one_are_dealt_evenly_and_a_forgotten_group_leaves_room():
+    sampler = make(replicas=2)
+    scheduler = sampler._session.scheduler
+
+    def replica_after_a_turn(group):
+        generate(sampler, [request(group, [1, 2], 1, group=group, keeps_pages=True)])
+        return [replica is scheduler._replica_of_group[group] for replica in scheduler._replicas]
+
+    assert [replica_after_a_turn(group).index(True) for group in range(4)] == [0, 1, 0, 1]
+    sampler.forget(1)
+    assert replica_after_a_turn(4).index(True) == 1
+
+
+def test_members_that_come_while_their_group_waits_share_its_replica():
+    sampler = make(replicas=2)
+    for member in groups([[1] * 9], 2, keeps_pages=True):
+        sampler.submit([member])
+    generate(sampler, [])
+    assert sampler.counts.prefill_tokens == 8
+
+
+@pytest.mark.parametrize("rewrites", [False, True])
+def test_an_episode_keeps_its_state_while_others_take_many_turns_and_end(rewrites):
+    sampler = make(slots=2, states=made_up.states(2 * 2 + 3))
+    prompts = {}
+
+    def prefill_of_turn(index, turn):
+        before = sampler.counts.prefill_tokens
+        prompt = prompts.get(index, [10 + index] * 30 + [7, 8])
+        asked = request(index, prompt, 4, group=index, turn=turn, keeps_pages=True)
+        reply = generate(sampler, [asked])[index].tokens.tolist()
+        assert reply == made_up.expected_reply(asked, 0, 0)
+        prompts[index] = (prompt[:-2] if rewrites else prompt + reply) + [5] * 12 + [7, 8]
+        return sampler.counts.prefill_tokens - before
+
+    prefill_of_turn(0, 0)
+    usual = prefill_of_turn(0, 1)
+    for quick in range(1, 5):
+        for turn in range(6):
+            prefill_of_turn(quick, turn)
+        sampler.forget(quick)
+    assert prefill_of_turn(0, 2) == usual
 
 
 @pytest.mark.parametrize("lookahead", [False, True])
