@@ -1,8 +1,10 @@
 """Whole runs with an agent."""
 
+import functools
 import itertools
 import json
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -11,6 +13,7 @@ import pytest
 
 from jaxrl.cli import main
 from jaxrl.errors import InputError, RunError
+from jaxrl.sampler.sizes import Sizer
 from jaxrl.trainer import passes
 from tests import helpers
 from tests.helpers import Folder, agent, finish, finish_all, flags
@@ -25,6 +28,7 @@ PLAIN = (
 REWRITING = PLAIN.replace("m.content", "m.content if m.role == 'user' or loop.revindex < 3")
 TAILED = PLAIN + "{{ '00' if messages | length == 1 }}"
 CARRYING = {"rollout__prompts_in_flight": 4, "rollout__round_tokens": 3, "run__max_steps": 4}
+EAGER = {"rollout__eager_turns": True}
 
 
 def with_template(folder, template):
@@ -164,6 +168,20 @@ def test_fewer_slots_give_the_same_run(train, options, baseline):
     helpers.assert_same_to_rounding(run, baseline)
 
 
+def test_eager_turns_give_the_run_of_lockstep(train, options, baseline):
+    helpers.assert_same_to_rounding(train(**options | EAGER), baseline)
+
+
+def test_eager_turns_carry_over_and_resume_as_in_lockstep(train, options, carrying, monkeypatch):
+    """The sampler plans a dispatch ahead, as on an accelerator."""
+    choose_sizes = Sizer.choose_sizes
+    monkeypatch.setattr(
+        Sizer, "choose_sizes", lambda *arguments: replace(choose_sizes(*arguments), lookahead=True)
+    )
+    train(**options | CARRYING | EAGER | {"run__max_steps": 2})
+    helpers.assert_same_to_rounding(train(**options | CARRYING | EAGER), carrying)
+
+
 def test_one_turn_is_a_single_answer_and_each_further_call_has_its_own_keys(train, options):
     single = train("single", model__path=options["model__path"], run__max_steps=1).samples
     once = train("once", **options | agent("once"), run__max_steps=1).samples
@@ -279,20 +297,46 @@ def test_a_resume_with_another_agent_or_limit_loses_no_prompt(train, options, ch
         assert longest <= changes.get("rollout__max_new_tokens", 8)
 
 
-@pytest.mark.pod
-def test_two_processes_give_the_same_run_across_a_kill(
-    fork_hosts, options, carrying, tmp_path, monkeypatch
-):
+def kill_and_resume(start, options, unbroken, tmp_path, monkeypatch):
+    """Kill a run in the tool of its last episode, and start it again. `start` gives processes."""
     monkeypatch.setenv("GATES", str(tmp_path))
-    (gate := tmp_path / str(carrying.samples[-1]["sample_index"])).touch()
+    (gate := tmp_path / str(unbroken.samples[-1]["sample_index"])).touch()
     arguments = "train", f"--workdir={tmp_path / 'run'}", "--heartbeat_seconds=6"
-    arguments += (*flags(**options | CARRYING, checkpoint__every_steps=1),)
-    processes = fork_hosts(2, *arguments)
+    arguments += (*flags(**options, checkpoint__every_steps=1),)
+    processes = start(*arguments)
     saved = tmp_path / "run" / "checkpoints" / "1"
     helpers.wait_for(lambda: (tmp_path / "reached").exists() and saved.exists(), processes[0])
     for process in processes:
         process.kill()
         finish(process, -9)
     gate.unlink()
-    assert "resuming" in finish_all(fork_hosts(2, *arguments))[0][1]
-    helpers.assert_same_to_rounding(Folder(tmp_path / "run"), carrying)
+    assert "resuming" in finish_all(start(*arguments))[0][1]
+    return Folder(tmp_path / "run")
+
+
+def test_a_killed_run_in_lockstep_resumes_bit_for_bit(
+    fork, options, carrying, tmp_path, monkeypatch
+):
+    def start(*arguments):
+        return [fork(*arguments)]
+
+    run = kill_and_resume(start, options | CARRYING, carrying, tmp_path, monkeypatch)
+    helpers.assert_identical(run, carrying)
+
+
+@pytest.mark.pod
+@pytest.mark.parametrize(
+    ("changes", "unbroken"),
+    [
+        pytest.param(CARRYING, "carrying", id="lockstep"),
+        pytest.param(CARRYING | EAGER, "carrying", id="eager"),
+        pytest.param(EAGER, "baseline", id="eager and synchronous", marks=pytest.mark.slow),
+    ],
+)
+def test_two_processes_give_the_same_run_across_a_kill(
+    fork_hosts, options, changes, unbroken, request, tmp_path, monkeypatch
+):
+    expected = request.getfixturevalue(unbroken)
+    start = functools.partial(fork_hosts, 2)
+    run = kill_and_resume(start, options | changes, expected, tmp_path, monkeypatch)
+    helpers.assert_same_to_rounding(run, expected)

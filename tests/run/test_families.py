@@ -12,7 +12,7 @@ from tests import helpers
 from tests.helpers import ROOT, Folder, assert_identical, assert_same_to_rounding, finish, flags
 from tests.models import tiny
 from tests.run.test_asynchronous import OPTIONS, cut_back, half_sampled
-from tests.run.test_episodes import CARRYING, PLAIN, REWRITING, options_for
+from tests.run.test_episodes import CARRYING, EAGER, PLAIN, REWRITING, options_for
 from tests.tokenization.chats import user
 
 pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
@@ -100,7 +100,9 @@ def episode_options(folder, template):
 
 
 @pytest.mark.parametrize("template", [REWRITING, *slow(PLAIN)], ids=["rewriting", "plain"])
-def test_episodes_agree_with_the_trainer_and_resume_bit_for_bit(train, tmp_path, template):
+def test_episodes_agree_with_the_trainer_with_a_resume_and_with_eager_turns(
+    train, tmp_path, template
+):
     options = episode_options(tmp_path / "model", template) | CARRYING
     options |= {"rollout__prompts_in_flight": 5, "rollout__max_staleness_updates": 7}
     options |= {"checkpoint__every_steps": 1, "checkpoint__keep": None}
@@ -110,6 +112,7 @@ def test_episodes_agree_with_the_trainer_and_resume_bit_for_bit(train, tmp_path,
     step = max(step for step in (1, 2, 3) if half_sampled(unbroken, step))
     cut_back(unbroken, tmp_path / "run", step)
     assert_identical(train(**options), unbroken)
+    assert_same_to_rounding(train("eager", **options | EAGER), unbroken)
 
 
 @pytest.mark.slow

@@ -307,7 +307,7 @@ CASES = {
 TESTED_ELSEWHERE = {
     "model.replay_routing": "sampler/test_routes.py",
     "rollout.endpoint": "run/test_episodes.py",
-    "rollout.eager_turns": "run/test_eager_turns.py",
+    "rollout.eager_turns": "run/test_episodes.py",
     "rollout.agent_timeout_seconds": "run/test_episodes.py",
     "reward.timeout_seconds": "rewards/test_pool.py",
     "reward.workers_per_host": "rewards/test_pool.py",

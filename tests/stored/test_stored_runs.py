@@ -129,10 +129,21 @@ CHECKS = {
 }
 
 
+def with_corrections(stored, corrections, path):
+    """A copy of a stored run, with the files and checkpoint items that a correction has changed."""
+    if not corrections.exists():
+        return stored
+    shutil.copytree(stored.path, path)
+    for item in corrections.glob("checkpoints/*/*"):
+        shutil.rmtree(path / item.relative_to(corrections))
+    return Folder(shutil.copytree(corrections, path, dirs_exist_ok=True))
+
+
 @pytest.mark.parametrize("name", CHECKS)
-def test_each_kind_of_checkpoint_resumes_to_its_stored_end(work_in_a_copy, capsys, name):
+def test_each_kind_of_checkpoint_resumes_to_its_stored_end(work_in_a_copy, capsys, tmp_path, name):
     stored = Folder(STORED / "fe2d285" / "resumed" / name / "run")
     CHECKS[name](stored)
+    stored = with_corrections(stored, STORED / "corrected" / name, tmp_path / "expected")
     work_in_a_copy("fe2d285")
     assert_same_end(resume_from_the_middle(f"resumed/{name}", capsys), stored)
 
