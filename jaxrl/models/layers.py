@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.matmul import project
+from jaxrl.models.casts import cast_and_broadcast, cast_and_project
 from jaxrl.models.spec import ModelSpec
 
 Hidden = Float[Array, "*batch embed"]
@@ -107,7 +107,7 @@ class Matrix(nnx.Module):
 
     def matmul(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         """`x @ weight.T`, in the type of `x`."""
-        return project(x, self.weight[...], x.dtype)
+        return cast_and_project(x, self.weight[...], x.dtype)
 
     def embed(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch inputs"]:
         """The weight's row for each id."""
@@ -144,7 +144,7 @@ class Linear(Matrix):
             # This device has a slice of the inputs, so `y` is only its part of the sum.
             y = jax.lax.psum(y, "tensor")
         if self.bias is not None:
-            y += self.bias[...].astype(x.dtype)
+            y += cast_and_broadcast(self.bias[...], x.dtype, y.shape[:-1])
         return y
 
     def split(self, x: Float[Array, "*batch inputs"], shards: int) -> list[Array]:
@@ -190,7 +190,7 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Array, is_split: bool = False) -> Array:
         normed = rms_normed(x, self.epsilon, is_split)
-        weight = self.weight[...].astype(x.dtype)
+        weight = cast_and_broadcast(self.weight[...], x.dtype, x.shape[:-1])
         if self.zero_centred:
             return (normed * (1 + weight.astype(jnp.float32))).astype(x.dtype)
         return normed.astype(x.dtype) * weight

@@ -85,7 +85,7 @@ class DeltaNet(nnx.Module):
             strength = by_head(self.in_proj_b(x))
             step = by_head(self.in_proj_a(x))
         step = jax.nn.softplus(step.astype(jnp.float32) + by_head(self.dt_bias[...]))
-        conv = self.conv1d.weight[...][:, 0].T.astype(x.dtype)
+        conv = self.conv1d.weight[...][:, 0].T
         inputs = DeltaInputs(
             mixed=mixed,
             conv=by_head(*split_sections(conv, self.sections, shards)),

@@ -13,8 +13,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.experts import ExpertInputs
-from jaxrl.kernels.matmul import project
 from jaxrl.kernels.ranking import largest
+from jaxrl.models.casts import cast_and_broadcast, cast_and_project
 from jaxrl.models.layers import Dimension, Hidden, Lora, Matrix, new_param, rms_normed
 from jaxrl.models.mlp import ACTIVATIONS, MLP
 from jaxrl.models.operations import Operations
@@ -64,7 +64,7 @@ class SoftmaxRouter(nnx.Module):
         self.weight = new_param(*_dimensions(model, spec), init_std=model.initializer_range)
 
     def __call__(self, x: Hidden, replayed: Routes | None) -> Routing:
-        scores = jax.nn.softmax(project(x, self.weight[...], jnp.float32))
+        scores = jax.nn.softmax(cast_and_project(x, self.weight[...], jnp.float32))
         return _route(self.spec, scores, scores, replayed)
 
 
@@ -80,7 +80,9 @@ class SigmoidRouter(nnx.Module):
 
     def __call__(self, x: Hidden, replayed: Routes | None) -> Routing:
         spec = self.spec
-        scores = jax.nn.sigmoid(project(x.astype(jnp.float32), self.weight[...], jnp.float32))
+        scores = jax.nn.sigmoid(
+            cast_and_project(x.astype(jnp.float32), self.weight[...], jnp.float32)
+        )
         biased = jax.lax.stop_gradient(scores + self.e_score_correction_bias[...])
         if spec.groups > 1:  # A group ranks by its two best experts.
             by_group = biased.reshape(*biased.shape[:-1], spec.groups, -1)
@@ -103,12 +105,13 @@ class NormedRouter(nnx.Module):
         self.per_expert_scale = new_param(experts, init_mean=1)
 
     def __call__(self, x: Hidden, replayed: Routes | None) -> Routing:
-        scale = self.scale[...].astype(x.dtype)
+        scale = cast_and_broadcast(self.scale[...], x.dtype, x.shape[:-1])
         normed = rms_normed(x, self.epsilon).astype(x.dtype) * scale * x.shape[-1] ** -0.5
-        scores = jax.nn.softmax(project(normed, self.proj.weight[...], jnp.float32))
+        scores = jax.nn.softmax(cast_and_project(normed, self.proj.weight[...], jnp.float32))
         routing = _route(self.spec, scores, scores, replayed)
-        expert_scales = self.per_expert_scale[...].astype(x.dtype).astype(jnp.float32)
-        return routing._replace(weights=routing.weights * _of_routes(expert_scales, routing.routes))
+        expert_scales = cast_and_broadcast(self.per_expert_scale[...], x.dtype, x.shape[:-1])
+        route_scales = _of_routes(expert_scales.astype(jnp.float32), routing.routes)
+        return routing._replace(weights=routing.weights * route_scales)
 
 
 class Experts(nnx.Module):

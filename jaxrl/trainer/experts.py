@@ -41,10 +41,12 @@ def sharded_experts(
 
     def gathered(matrices: Array, spec: PartitionSpec) -> Array:
         """The whole matrices of this device's experts."""
+        if mesh.size == 1:  # The kernel casts what it reads.
+            return matrices
         for dimension, entry in enumerate(spec):
             if axes := tuple(axis for axis in _axes(mesh, entry) if axis not in split_by):
-                matrices = jax.lax.all_gather(matrices, axes, axis=dimension, tiled=True)
-        return matrices
+                matrices = _gather(axes, dimension, inputs.x.dtype, matrices)
+        return matrices.astype(inputs.x.dtype)
 
     def on_device(x: Array, routes: Array, weights: Array, gate_up: Array, down: Array) -> Array:
         matrices = (gathered(gate_up, gate_up_spec), gathered(down, down_spec))
@@ -68,10 +70,30 @@ def sharded_experts(
         jnp.pad(inputs.x, padding),
         jnp.pad(inputs.routes.astype(jnp.int32), padding, constant_values=-1),
         jnp.pad(inputs.weights, padding),
-        inputs.gate_up.astype(inputs.x.dtype),
-        inputs.down.astype(inputs.x.dtype),
+        inputs.gate_up,
+        inputs.down,
     )
     return constrain(mesh, y[:, :tokens], ("batch", None, None))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _gather(axes: tuple[str, ...], dimension: int, dtype: Any, matrices: Array) -> Array:
+    """An all-gather that sends `dtype`. Its gradient is summed in the matrices' own type."""
+    whole = jax.lax.all_gather(matrices.astype(dtype), axes, axis=dimension, tiled=True)
+    return whole.astype(matrices.dtype)
+
+
+def _gather_forward(*arguments: Any) -> tuple[Array, None]:
+    return _gather(*arguments), None
+
+
+def _gather_backward(
+    axes: tuple[str, ...], dimension: int, _: Any, __: None, d_whole: Array
+) -> tuple[Array]:
+    return (jax.lax.psum_scatter(d_whole, axes, scatter_dimension=dimension, tiled=True),)
+
+
+_gather.defvjp(_gather_forward, _gather_backward)
 
 
 def _flat(array: Array) -> Array:

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jaxrl.distributed.mesh import batch_shards, constrain, replicated, true_precision
 from jaxrl.kernels.backends import Kernels
 from jaxrl.kernels.logprobs import Distribution, target_logprobs
+from jaxrl.models.casts import cast_and_broadcast
 from jaxrl.models.network import Network, Params
 from jaxrl.models.transformer import AllRoutes
 from jaxrl.trainer.batch import MicroBatch
@@ -156,8 +157,8 @@ class TrainerPrograms:
             scan=scan if shape.scan_layers else None,
         )
         # Each shard has the head, so that it is gathered once and its gradient is reduced once.
-        head = transformer.head.astype(self._dtype)
-        heads = jnp.broadcast_to(head, (shards, *head.shape))
+        head = cast_and_broadcast(transformer.head, self._dtype, (shards,))
+        heads = jnp.broadcast_to(head, (shards, *transformer.head.shape))
         predictions = batch.predictions
         logprobs, entropy = target_logprobs(
             self._distribution,

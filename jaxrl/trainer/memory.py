@@ -33,10 +33,11 @@ def fitting_tokens(model: Model, row_tokens: int) -> int:
 
 
 def can_stack_layers(model: Model) -> bool:
-    """Whether a scan has room for a stacked copy of the layers, in the compute type."""
-    numbers = model.network.size + model.network.count(model.network.trained)
-    copies = model.mesh.shape["data"]
-    stacked_bytes = numbers * jnp.dtype(model.dtype).itemsize * copies / model.mesh.size
+    """Whether a scan has room for a stacked copy of the layers, and their float32 gradient."""
+    network = model.network
+    total_bytes = network.size * jnp.dtype(model.dtype).itemsize
+    total_bytes += network.count(network.trained) * _FLOAT32_BYTES
+    stacked_bytes = total_bytes * model.mesh.shape["data"] / model.mesh.size
     return stacked_bytes <= _STACK_SHARE * device_bytes(model.mesh)
 
 

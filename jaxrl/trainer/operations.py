@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,8 +61,13 @@ class TrainerOperations:
         by_head = sharding(self.mesh, inputs.mixed.shape, ("batch", None, "heads", None)).spec
         by_input = jax.tree.map(lambda _: by_head, inputs)
         by_input = by_input._replace(conv=PartitionSpec(None, by_head[2]))
+
+        def on_device(inputs: DeltaInputs, *forest: Any) -> Array:
+            # Cast on each device, the weights' gradient is summed over the devices in float32.
+            return run(inputs._replace(conv=inputs.conv.astype(inputs.mixed.dtype)), *forest)
+
         per_device = jax.shard_map(
-            run,
+            on_device,
             mesh=self.mesh,
             in_specs=(by_input, PartitionSpec(by_head[0]), PartitionSpec(by_head[0])),
             out_specs=by_head,

@@ -7,6 +7,9 @@ block's copy and gradient exist at a time.
 The gradient of picked parameters is added straight to the sums of earlier micro-batches. For that
 the scan hands the trained parameters on, unchanged, from turn to turn. The caller gives the sums as
 the cotangent of what was handed on, and gets the new sums as the cotangent of the parameters.
+
+Stacked and picked copies have the compute type. A layer gets the trained ones as float32, so that
+their gradient is float32, and casts them back. The compiler drops that pair of casts.
 """
 
 import functools
@@ -66,7 +69,8 @@ class LayerScan:
         places = [self._place(stretch.layers[place::period]) for place in range(period)]
 
         def run(place: int, x: Hidden, handed: list[Params], turn: Array, own: Any) -> Any:
-            stacked, routes, embedding = own
+            copies, originals, routes, embedding = own
+            stacked = copies | _widen({name: copies[name] for name in originals}, originals)
             picked, handed = self._picked(places[place], turn, handed)
             layer = self.network.bind(self.params | stacked | picked).layers[stretch.start + place]
             # Layers that are alike have the same rotation, and borrow from the same layer.
@@ -87,7 +91,7 @@ class LayerScan:
         own = []
         for place in range(period):
             layers = zip(self._values(places[place].stacked), inputs[place::period], strict=True)
-            by_layer = [(self._cast(x), given.routes, given.embedding) for x, given in layers]
+            by_layer = [(*self._to_stack(x), given.routes, given.embedding) for x, given in layers]
             own.append(jax.tree.map(lambda *arrays: jnp.stack(arrays), *by_layer))
         names = [place.handed for place in places]
         turns = jnp.arange(stretch.repeats)
@@ -116,6 +120,11 @@ class LayerScan:
             picked=in_each_layer(picked),
             handed=in_each_layer([name for name in picked if name in self.network.trained]),
         )
+
+    def _to_stack(self, params: Params) -> tuple[Params, Params]:
+        """A layer's copies, and its trained parameters. Of those, only the gradient is stacked."""
+        trained = {name: x for name, x in params.items() if name in self.network.trained}
+        return self._cast(jax.lax.stop_gradient(params)), trained
 
     def _picked(
         self, place: _Place, turn: Array, handed: list[Params]
@@ -152,26 +161,42 @@ class LayerScan:
         return jax.lax.switch(turn // size, branches)
 
     def _checkpointed(self, run: Any) -> Any:
-        """With or without `remat`, the backward pass picks the parameters again."""
+        """With or without `remat`, the backward pass picks and casts the parameters again."""
         if self.remat:
             return jax.checkpoint(run)
-        if self.stacks:
-            return run
         return jax.checkpoint(run, prevent_cse=False, policy=_is_no_copy)
 
 
 def _is_no_copy(primitive: Any, *_: Any, **__: Any) -> bool:
-    return primitive not in (jax.lax.convert_element_type_p, jax.lax.sharding_constraint_p)
+    lax = jax.lax
+    return primitive not in (
+        lax.convert_element_type_p,
+        lax.broadcast_in_dim_p,
+        lax.sharding_constraint_p,
+    )
+
+
+def _as_float32(params: Params) -> Params:
+    return {name: value.astype(jnp.float32) for name, value in params.items()}
+
+
+@jax.custom_vjp
+def _widen(copies: Params, originals: Params) -> Params:
+    """The copies as float32. Their gradient goes to the originals, which are never read."""
+    return _as_float32(copies)
+
+
+_widen.defvjp(lambda copies, _: (_as_float32(copies), None), lambda _, gradient: (None, gradient))
 
 
 @jax.custom_vjp
 def _tap(turn: Array, picked: Params, layers: list[Params]) -> tuple[Params, list[Params]]:
-    """Change nothing, but tell differentiation that `picked` is `layers[turn]`."""
-    return picked, layers
+    """Give `picked` as float32, and tell differentiation that it is `layers[turn]`."""
+    return _as_float32(picked), layers
 
 
 def _tap_forward(turn: Array, picked: Params, layers: list[Params]) -> tuple[Any, Array]:
-    return (picked, layers), turn
+    return (_as_float32(picked), layers), turn
 
 
 def _tap_backward(turn: Array, cotangents: tuple[Params, list[Params]]) -> tuple[Any, ...]:
