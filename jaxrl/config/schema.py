@@ -533,6 +533,12 @@ class MeshConfig:
         "layers they act as `fsdp` does.",
         at_least=1,
     )
+    sequence: int = setting(
+        1,
+        "Sequence parallelism: the devices that split a training row's tokens. They share the "
+        "weights as `fsdp` does. Times `tensor`, it must divide the attention heads.",
+        at_least=1,
+    )
     sampler_tensor: int | None = setting(
         None,
         "Devices that share one copy of the sampler's weights. Automatic by default.",

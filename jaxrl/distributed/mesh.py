@@ -18,18 +18,19 @@ from jaxrl.errors import InputError
 Axes = tuple[str | None, ...]
 """The logical axis of each dimension of an array: a key of `RULES`, or None to keep it whole."""
 
-# For each logical axis, the mesh axes that split it. The training mesh is (data, fsdp, tensor) or
-# (data, fsdp, expert, tensor), and the sampling mesh is (replica, tensor). A mesh ignores the axes
-# that it lacks, so only the tensor axis splits the sampler's parameters. A mesh axis goes to the
-# first dimension that can take it: fsdp splits a layer's matrices by rows, because a TPU pads
-# narrow columns. Outside the experts, the expert axis is more of fsdp.
+# For each logical axis, the mesh axes that split it. The training mesh is (data, fsdp, expert,
+# sequence, tensor), and the sampling mesh is (replica, tensor). A mesh ignores the axes that it
+# lacks, so only the tensor axis splits the sampler's parameters. A mesh axis goes to the first
+# dimension that can take it: fsdp splits a layer's matrices by rows, because a TPU pads narrow
+# columns. For all weights but the experts', the expert and sequence axes are more of fsdp.
 RULES = {
     "batch": ("data", "fsdp", "expert", "replica"),
-    "embed": ("fsdp", "expert"),
-    "experts": ("expert", "tensor", "fsdp"),
-    "heads": ("tensor", "fsdp", "expert"),
-    "kv_heads": ("tensor", "fsdp", "expert"),
-    "mlp": ("tensor", "fsdp", "expert"),
+    "tokens": ("sequence",),
+    "embed": ("fsdp", "expert", "sequence"),
+    "experts": ("expert", "sequence", "tensor", "fsdp"),
+    "heads": ("tensor", "fsdp", "expert", "sequence"),
+    "kv_heads": ("tensor", "fsdp", "expert", "sequence"),
+    "mlp": ("tensor", "fsdp", "expert", "sequence"),
     "vocab": ("tensor",),
 }
 
@@ -46,11 +47,11 @@ def slice_count(devices: Iterable[Any]) -> int:
 
 
 def training_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
-    """The (data, fsdp, expert, tensor) mesh that the settings ask for.
+    """The (data, fsdp, expert, sequence, tensor) mesh that the settings ask for.
 
-    The expert axis is left out if its size is 1. An axis of size -1 takes the devices that the
-    others leave; by default that axis is fsdp. Only the data axis crosses slices. Elsewhere the
-    last axes stay within a host if they can.
+    The expert and sequence axes are left out if their size is 1. An axis of size -1 takes the
+    devices that the others leave; by default that axis is fsdp. Only the data axis crosses slices.
+    Elsewhere the last axes stay within a host if they can.
     """
     slices = slice_count(devices)
     fsdp = config.fsdp or (1 if -1 in (config.data, config.tensor) else -1)
@@ -58,10 +59,12 @@ def training_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
         "data": config.data or slices,
         "fsdp": fsdp,
         "expert": config.expert,
+        "sequence": config.sequence,
         "tensor": config.tensor,
     }
-    if config.expert == 1:
-        del asked["expert"]
+    for axis in ("expert", "sequence"):
+        if asked[axis] == 1:
+            del asked[axis]
     rest = len(devices) // abs(math.prod(asked.values()))
     shape = [rest if size == -1 else size for size in asked.values()]
     if math.prod(shape) != len(devices):
@@ -101,9 +104,19 @@ def sampling_mesh(training: Mesh, tensor: int) -> Mesh:
     return Mesh(training.devices.reshape(-1, tensor), ("replica", "tensor"))
 
 
+def sequence_shards(mesh: Mesh) -> int:
+    """The number of parts that a row's tokens are split into."""
+    return mesh.shape.get("sequence", 1)
+
+
+def row_devices(mesh: Mesh) -> int:
+    """The number of devices that work on the same rows. In attention they split the heads."""
+    return sequence_shards(mesh) * mesh.shape["tensor"]
+
+
 def batch_shards(mesh: Mesh) -> int:
-    """The number of parts that a batch is split into: one for each tensor-parallel group."""
-    return mesh.size // mesh.shape["tensor"]
+    """The number of parts that a batch's rows are split into."""
+    return mesh.size // row_devices(mesh)
 
 
 def sharding(mesh: Mesh, shape: Sequence[int], axes: Axes) -> NamedSharding:

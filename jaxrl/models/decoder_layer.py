@@ -15,7 +15,7 @@ from jaxrl.models.operations import Operations
 from jaxrl.models.rope import Rotation
 from jaxrl.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
-_BY_BATCH = ("batch", None, None)
+_BY_TOKEN = ("batch", "tokens", None)
 
 
 class LayerInputs(NamedTuple):
@@ -92,9 +92,9 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self, x: Hidden, operations: Operations, inputs: LayerInputs
     ) -> tuple[Hidden, LayerOutputs]:
-        x = operations.constrain(x, _BY_BATCH)
+        x = operations.constrain(x, _BY_TOKEN)
         mixed, cache, lent = self._mix(x, operations, inputs)
-        x = operations.constrain(x + mixed, _BY_BATCH)
+        x = operations.constrain(x + mixed, _BY_TOKEN)
         transformed, routes = self._feed_forward(x, operations, inputs.routes)
         x += transformed
         if inputs.embedding is not None:

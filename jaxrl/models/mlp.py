@@ -40,4 +40,4 @@ class MLP(nnx.Module):
             gate = self.gate_proj(x)
             up = self.up_proj(x)
         inner = ACTIVATIONS[self.activation](gate) * up
-        return self.down_proj(operations.constrain(inner, ("batch", None, "mlp")))
+        return self.down_proj(operations.constrain(inner, ("batch", "tokens", "mlp")))

@@ -91,6 +91,7 @@ class Model:
             _check_expert_axis(spec, mesh_settings.expert)
         self.mesh = training_mesh(mesh_settings, devices)
         spec.check_tensor_axis("mesh.tensor", self.mesh.shape["tensor"])
+        _check_sequence_axis(spec, mesh_settings.sequence, self.mesh.shape["tensor"])
         self.sampler_mesh = None
         """The sampler's mesh if the user has chosen it. Otherwise the sampler chooses."""
         if mesh_settings.sampler_tensor:
@@ -271,6 +272,16 @@ def _check_expert_axis(spec: ModelSpec, size: int) -> None:
         raise InputError(
             f"mesh.expert={size} does not divide the model's {spec.experts.count} experts."
         )
+
+
+def _check_sequence_axis(spec: ModelSpec, size: int, tensor: int) -> None:
+    for name, heads in spec.head_counts().items():
+        if heads % (size * tensor):
+            times_tensor = f" times mesh.tensor={tensor}" if tensor > 1 else ""
+            raise InputError(
+                f"mesh.sequence={size}{times_tensor} does not divide the model's {name}={heads}. "
+                "Each of these devices attends over whole rows with its share of the heads."
+            )
 
 
 def _kernel_shapes(spec: ModelSpec, dtype: str) -> KernelShapes:

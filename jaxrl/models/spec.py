@@ -151,11 +151,16 @@ class ModelSpec:
         """The mixers that are softmax attention, in their layers' order."""
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
 
+    def head_counts(self) -> dict[str, int]:
+        """The heads that devices share out among them, by their names in the config."""
+        counts = {"num_attention_heads": self.num_attention_heads}
+        if self.delta_net:
+            counts["linear_num_key_heads"] = self.delta_net.key_heads
+        return counts
+
     def tensor_divisors(self) -> dict[str, int]:
         """The sizes that a tensor axis must divide, by their names in the config."""
-        sizes = {"num_attention_heads": self.num_attention_heads}
-        if self.delta_net:
-            sizes["linear_num_key_heads"] = self.delta_net.key_heads
+        sizes = self.head_counts()
         if self.family.fuses_projections:
             sizes["intermediate_size"] = self.intermediate_size
         return sizes

@@ -131,7 +131,7 @@ class Transformer(nnx.Module):
         own = self.embed_tokens_per_layer.embed(tokens).astype(x.dtype) * size**0.5
         projected = self.per_layer_model_projection.matmul(x) * x.shape[-1] ** -0.5
         # Otherwise the compiler shards these as it does the weights, and then gathers all rows.
-        own = operations.constrain(own, ("batch", None, None))
-        projected = operations.constrain(projected, ("batch", None, None))
+        own = operations.constrain(own, ("batch", "tokens", None))
+        projected = operations.constrain(projected, ("batch", "tokens", None))
         both = own.reshape(shape) + self.per_layer_projection_norm(projected.reshape(shape))
         return list(jnp.unstack(both * 2**-0.5, axis=-2))

@@ -1,9 +1,9 @@
 """Run a layer's experts on a micro-batch, over the training mesh.
 
-The expert and tensor axes split the experts. Their weights stay put, and each route travels to the
-device that has its expert, and back. Routes travel in rounds, each with room for a fixed number
-between any two devices, until none is left. So no token is dropped, memory does not depend on the
-routes, and time follows the busiest pair of devices.
+The expert, sequence and tensor axes split the experts. Their weights stay put, and each route
+travels to the device that has its expert, and back. Routes travel in rounds, each with room for a
+fixed number between any two devices, until none is left. So no token is dropped, memory does not
+depend on the routes, and time follows the busiest pair of devices.
 """
 
 import functools
@@ -18,7 +18,7 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxrl.distributed.mesh import constrain, sharding
+from jaxrl.distributed.mesh import constrain, row_devices, sharding
 from jaxrl.kernels.experts import ExpertInputs, ExpertKernel
 from jaxrl.kernels.groups import Groups, collect, sort_routes, take_rows
 
@@ -56,10 +56,11 @@ def sharded_experts(
     if mesh.size == 1:  # On a CPU, the gradient of a `shard_map` would be copied even then.
         return on_device(inputs.x, inputs.routes, inputs.weights, inputs.gate_up, inputs.down)
 
-    # The devices of the tensor axis have the same rows, so each takes a part of their tokens.
+    # The devices of the tensor axis have the same tokens, so each takes a part of them.
     rows, tokens, _ = inputs.x.shape
-    by_token = PartitionSpec(*sharding(mesh, (rows,), ("batch",)).spec, "tensor")
-    padding = ((0, 0), (0, -tokens % mesh.shape["tensor"]), (0, 0))
+    within_row = tuple(axis for axis in ("sequence", "tensor") if axis in mesh.shape)
+    by_token = PartitionSpec(*sharding(mesh, (rows,), ("batch",)).spec, within_row)
+    padding = ((0, 0), (0, -tokens % row_devices(mesh)), (0, 0))
     y = jax.shard_map(
         on_device,
         mesh=mesh,
@@ -73,7 +74,7 @@ def sharded_experts(
         inputs.gate_up,
         inputs.down,
     )
-    return constrain(mesh, y[:, :tokens], ("batch", None, None))
+    return constrain(mesh, y[:, :tokens], ("batch", "tokens", None))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

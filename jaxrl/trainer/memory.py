@@ -5,7 +5,7 @@ They need no compiler and no look at the free memory. `jaxrl plan` gives the exa
 
 import jax.numpy as jnp
 
-from jaxrl.distributed.mesh import device_bytes, platform
+from jaxrl.distributed.mesh import device_bytes, platform, row_devices
 from jaxrl.kernels.xla.attention import DENSE_TOKENS, packed_attention
 from jaxrl.kernels.xla.packed_delta import USUAL_SLOTS, Chunking
 from jaxrl.models.model import Model
@@ -28,7 +28,7 @@ def fitting_tokens(model: Model, row_tokens: int) -> int:
         token_bytes = max(by_layer) + len(by_layer) * width * spec.hidden_size
     # Gemma 4's embeddings for each layer, with their two parts and their gradient.
     token_bytes += 4 * width * len(by_layer) * spec.hidden_size_per_layer_input
-    shard_bytes = device_bytes(model.mesh) * model.mesh.shape["tensor"]
+    shard_bytes = device_bytes(model.mesh) * row_devices(model.mesh)
     return int(_ACTIVATIONS_SHARE * shard_bytes / token_bytes)
 
 

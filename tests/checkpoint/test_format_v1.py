@@ -27,6 +27,7 @@ KINDS = ["carried_groups", "unfinished_episode", "lora", "custom_optimizer", "sf
 # The settings that are newer than the stored runs.
 ADDED_SETTINGS = [
     "mesh.expert",
+    "mesh.sequence",
     "model.chat_template",
     "model.long_rope",
     "model.replay_routing",

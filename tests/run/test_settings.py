@@ -300,6 +300,7 @@ CASES = {
     "mesh.fsdp": Case(layout, 2, {"mesh__data": -1}),
     "mesh.tensor": Case(layout, 2),
     "mesh.expert": Case(layout_of_experts, 2),
+    "mesh.sequence": Case(layout, 2),
     "mesh.sampler_tensor": Case(layout, 2),
     "log.samples": Case(fake_run, False, RUN),
 }
