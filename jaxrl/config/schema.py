@@ -100,8 +100,8 @@ class ModelConfig:
     )
     long_rope: bool = setting(
         False,
-        "For a model with LongRoPE: use its long factors at all positions, and so its whole "
-        "context. By default it has its short factors, and its original context.",
+        "Give the model its long context. One with LongRoPE then uses its long factors at all "
+        "positions. A Qwen2.5 or Qwen3 with a context of 32k tokens gets YaRN, and 131,072.",
     )
     chat_template: str | None = setting(
         None, "A Jinja file that takes the place of the model's chat template."

@@ -28,6 +28,8 @@ class Family:
     scales_embeddings: bool = False
     scales_layers: bool = False
     """Whether each layer's output is multiplied by a stored scalar."""
+    takes_yarn: bool = False
+    """Whether its makers stretch a context of 32k tokens to 128k by adding YaRN to the config."""
 
     qkv_bias: bool = False
     """Whether the query, key and value projections always have a bias."""
@@ -252,9 +254,14 @@ FAMILIES = {
         fuses_projections=True,
     ),
     "qwen2": Family(
-        settings=_QWEN, fixed={"hidden_act": "silu", "use_mrope": False}, qkv_bias=True
+        settings=_QWEN,
+        fixed={"hidden_act": "silu", "use_mrope": False},
+        qkv_bias=True,
+        takes_yarn=True,
     ),
-    "qwen3": Family(settings=_QWEN | {"head_dim": 128, "attention_bias": False}, qk_norm="head"),
+    "qwen3": Family(
+        settings=_QWEN | {"head_dim": 128, "attention_bias": False}, qk_norm="head", takes_yarn=True
+    ),
     "qwen3_moe": Family(
         settings={
             **_QWEN,
@@ -272,6 +279,7 @@ FAMILIES = {
         aliases={"num_local_experts": "num_experts"},
         qk_norm="head",
         splits_experts=True,
+        takes_yarn=True,
     ),
     "qwen3_5_text": _QWEN_HYBRID,
     "qwen3_5_moe_text": replace(

@@ -28,6 +28,8 @@ _TYPES: dict[str, tuple[set[str], set[str]]] = {
 # Text has one position on all axes of a multimodal RoPE, and the context is a setting of its own.
 _IRRELEVANT = ("mrope_section", "mrope_interleaved", "max_position_embeddings")
 _WITHOUT_EFFECT = (("partial_rotary_factor", 1), ("truncate", True), ("llama_4_scaling_beta", 0))
+LONG_YARN: dict[str, Any] = {"rope_type": "yarn", "factor": 4.0, _ORIGINAL: 32768}
+"""The `rope_scaling` that Qwen's makers give for long texts."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,12 @@ class RopeScaling:
     long_factor: tuple[float, ...] = ()
     """The same for a longer sequence."""
     is_long: bool = False
-    """Whether the long factors hold, at all positions. This is `model.long_rope`."""
+    """Whether `model.long_rope` chose this: the long factors at all positions, or `LONG_YARN`."""
+
+    def can_add_yarn(self, context: int) -> bool:
+        """Whether `LONG_YARN` suits a model with this scaling and context, and lengthens it."""
+        original = LONG_YARN[_ORIGINAL]
+        return self.rope_type == "default" and original <= context < LONG_YARN["factor"] * original
 
     def frequencies(self, theta: float, head_dim: int) -> np.ndarray:
         """The angle per position, for each pair of a head's dimensions.

@@ -134,7 +134,9 @@ class ModelSpec:
     def context_advice(self) -> str:
         """The end of an error about the context: a sentence, if a setting would lengthen it."""
         scaling = self.rope_scaling
-        if scaling.rope_type != "longrope" or scaling.is_long:
+        has_long_factors = scaling.rope_type == "longrope" and not scaling.is_long
+        takes_yarn = self.family.takes_yarn and scaling.can_add_yarn(self.max_position_embeddings)
+        if not (has_long_factors or takes_yarn):
             return ""
         return " For the model's long context, set model.long_rope."
 

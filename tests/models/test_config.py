@@ -151,6 +151,19 @@ def test_a_bad_wrapper_is_refused_by_name(changes, message):
         read_spec(config | changes, "config.json")
 
 
+def test_long_rope_gives_yarn_only_to_a_qwen_of_32k_tokens():
+    config = CONFIGS["Qwen/Qwen3-8B"]
+    assert "model.long_rope" in read_spec(config, "qwen").context_advice
+    long = read_spec(config, "qwen", long_rope=True)
+    assert long.max_position_embeddings == 131072
+    assert not long.context_advice
+    for context in (4096, 262144):
+        other = config | {"max_position_embeddings": context}
+        assert not read_spec(other, "qwen").context_advice
+        with pytest.raises(InputError, match="no Qwen with a context of 32k"):
+            read_spec(other, "qwen", long_rope=True)
+
+
 def test_long_rope_chooses_the_factors_and_the_context():
     config = CONFIGS["microsoft/Phi-4-mini-instruct"]
     short, long = (read_spec(config, "phi", long_rope=is_long) for is_long in (False, True))

@@ -310,6 +310,23 @@ def test_long_rope_is_transformers_past_the_original_context_and_stays_in_an_exp
     assert any("model.long_rope" in line for line in differences)
 
 
+@pytest.mark.parametrize("written_by", [5, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_qwen_with_long_rope_exports_the_yarn_that_it_ran_with(tmp_path, written_by):
+    unscaled = tiny.in_transformers("qwen3", max_position_embeddings=40960)
+    saved.save(unscaled, tmp_path / "start")
+    if written_by == 4:
+        file = tmp_path / "start" / "config.json"
+        config = json.loads(file.read_text())
+        theta = config.pop("rope_parameters")["rope_theta"]
+        file.write_text(json.dumps(config | {"rope_theta": theta, "rope_scaling": None}))
+    model = open_model(tmp_path / "start", model__long_rope=True)
+    params = model.starting_params()
+    model.export(params, tmp_path / "out")
+    assert saved.gap(saved.load(tmp_path / "out"), model, params) < 1e-4
+    assert saved.gap(unscaled, model, params) > 1e-2
+    assert open_model(tmp_path / "out", model__long_rope=True).spec == model.spec
+
+
 @pytest.mark.usefixtures("inline_rewards")
 @pytest.mark.parametrize("new_tokens", [255, 256])
 def test_an_error_about_the_context_names_long_rope(fake_train, tmp_path, new_tokens):

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl.errors import InputError
-from jaxrl.models.families import FAMILIES, WRAPPERS
+from jaxrl.models.families import FAMILIES, WRAPPERS, Family
 from jaxrl.models.hf.layer_settings import FULL, SLIDING, take_layer_settings
 from jaxrl.models.hf.settings import check_types, relevant_settings, with_defaults
 from jaxrl.models.hf.wrappers import text_settings
-from jaxrl.models.rope import RopeScaling, read_scaling
+from jaxrl.models.rope import LONG_YARN, RopeScaling, read_scaling
 from jaxrl.models.spec import ModelSpec
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -41,9 +41,9 @@ def read_spec(config: Mapping[str, Any], source: str, *, long_rope: bool = False
     values["head_dim"] = values["head_dim"] or values["hidden_size"] // query_heads
     scaling = read_scaling(rope, values["max_position_embeddings"], f"{source}: rope_scaling")
     if long_rope:
-        if scaling.rope_type != "longrope":
-            raise InputError(f"{source} has no LongRoPE, so set model.long_rope to false.")
-        scaling = replace(scaling, is_long=True)
+        scaling = _long_scaling(
+            scaling, FAMILIES[model_type], values["max_position_embeddings"], source
+        )
     _set_context(values, scaling)
     take_layer_settings(values, FAMILIES[model_type], source)
     spec = ModelSpec(
@@ -85,6 +85,19 @@ def _take_rope_settings(values: dict[str, Any], source: str) -> dict[str, Any]:
         if rope.get("rope_type", rope.get("type")) in ("longrope", "su", "yarn"):
             rope |= {"rope_type": "longrope", _ORIGINAL: original}
     return rope
+
+
+def _long_scaling(scaling: RopeScaling, family: Family, context: int, source: str) -> RopeScaling:
+    """The scaling that `model.long_rope` asks for. An export of such a run has it already."""
+    yarn = read_scaling(LONG_YARN, context, source)
+    if family.takes_yarn and (scaling.can_add_yarn(context) or scaling == yarn):
+        return replace(yarn, is_long=True)
+    if scaling.rope_type != "longrope":
+        raise InputError(
+            f"{source} is no Qwen with a context of 32k tokens and has no LongRoPE, so set "
+            "model.long_rope to false."
+        )
+    return replace(scaling, is_long=True)
 
 
 def _set_context(values: dict[str, Any], scaling: RopeScaling) -> None:

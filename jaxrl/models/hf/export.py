@@ -24,6 +24,7 @@ from jaxrl.models.hf.layout import Layout, find_layout
 from jaxrl.models.hf.safetensors_file import INDEX_FILE
 from jaxrl.models.hf.wrappers import as_text_config
 from jaxrl.models.network import Network, Params
+from jaxrl.models.rope import LONG_YARN
 from jaxrl.storage.failures import explaining
 from jaxrl.storage.paths import Location, is_in_bucket, locate, names_in, read_json
 from jaxrl.tokenization.exporting import changed_files
@@ -226,7 +227,11 @@ def _config(model: Model, dtype: str, layout: Layout) -> dict[str, Any]:
         level |= {"dtype": dtype, "torch_dtype": dtype}  # for transformers 5, and for 4
         if spec.wrapper_type:
             level["tie_word_embeddings"] = spec.tie_word_embeddings
-    if spec.rope_scaling.is_long:  # Otherwise transformers would run short sequences differently.
+    if spec.rope_scaling.is_long and spec.rope_scaling.rope_type == "yarn":
+        key = "rope_parameters" if text.get("rope_parameters") else "rope_scaling"
+        text[key] = (text.get(key) or {}) | LONG_YARN
+        text["max_position_embeddings"] = spec.max_position_embeddings
+    elif spec.rope_scaling.is_long:  # Otherwise transformers would run short sequences differently.
         for rope in filter(None, map(text.get, ("rope_scaling", "rope_parameters"))):
             rope["short_factor"] = list(spec.rope_scaling.long_factor)
     return config
