@@ -26,6 +26,7 @@ Axes = tuple[str | None, ...]
 RULES = {
     "batch": ("data", "fsdp", "expert", "replica"),
     "tokens": ("sequence",),
+    "predictions": ("data", "fsdp", "expert", "sequence"),
     "embed": ("fsdp", "expert", "sequence"),
     "experts": ("expert", "sequence", "tensor", "fsdp"),
     "heads": ("tensor", "fsdp", "expert", "sequence"),

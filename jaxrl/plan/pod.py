@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxrl.distributed.chips import CHIPS
-from jaxrl.distributed.mesh import batch_shards, device_bytes, platform
+from jaxrl.distributed.mesh import batch_shards, device_bytes, platform, sequence_shards
 from jaxrl.plan.collectives import Collective, find_collectives
 from jaxrl.plan.decoding import expected_step, expert_matrices
 from jaxrl.plan.programs import Compiled, plan_phases
@@ -123,6 +123,7 @@ class PodPlan:
                     changes["set model.remat"] = None
                 if self._model.spec.expert_layers and self._model.mesh.shape["fsdp"] > 1:
                     changes["raise mesh.expert, so that a device gathers fewer experts"] = None
+                changes["raise mesh.sequence, so that more devices share a row"] = None
                 changes["lower optimizer.micro_batch_tokens_per_shard, or raise mesh.tensor"] = None
         bound = "" if self.compiled["update"] else "at least "
         return (
@@ -146,7 +147,8 @@ class PodPlan:
     def _collectives(self) -> dict[str, Any]:
         shape = self._shape
         micro_batches = self._micro_batches()
-        chunks = math.ceil(shape.rows_per_shard * shape.row_tokens / shape.head_chunk_tokens)
+        predictions = shape.tokens / sequence_shards(self._model.mesh)
+        chunks = math.ceil(predictions / shape.head_chunk_tokens)
         per_update = []
         for label, compiled in self.compiled["update"].items():
             calls = 1 if label in ("norm", "optimizer") else micro_batches

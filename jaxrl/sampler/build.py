@@ -1,7 +1,7 @@
 """Size a sampler for its work, and make its model runner."""
 
 from jaxrl.config.schema import RolloutConfig
-from jaxrl.distributed.mesh import batch_shards, bytes_per_device, platform
+from jaxrl.distributed.mesh import bytes_per_device, platform
 from jaxrl.errors import InputError
 from jaxrl.models.model import Model
 from jaxrl.sampler.runner import ModelRunner
@@ -23,7 +23,7 @@ def default_demand(model: Model, max_context_tokens: int | None, slots: int | No
     groups = _GROUPS_PER_CPU if platform(model.mesh) == "cpu" else _GROUPS_PER_ACCELERATOR
     moment_bytes = 2 * bytes_per_device(model.abstract_trained)
     return Demand(
-        groups=max(groups, slots or 0) * batch_shards(model.mesh),
+        groups=max(groups, slots or 0) * model.mesh.size // model.mesh.shape["tensor"],
         group_size=_USUAL_GROUP_SIZE,
         longest_tokens=max_context_tokens or context,
         longest_name="a sequence of max_context_tokens",

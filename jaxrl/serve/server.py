@@ -8,7 +8,7 @@ from jaxrl.agents.episode import Address
 from jaxrl.checkpoint.ref import CheckpointRef
 from jaxrl.config.schema import Config
 from jaxrl.distributed.hosts import HostGroup
-from jaxrl.distributed.mesh import batch_shards, platform
+from jaxrl.distributed.mesh import platform
 from jaxrl.distributed.randomness import Purpose
 from jaxrl.errors import Interrupted
 from jaxrl.models.model import Model
@@ -73,7 +73,7 @@ def serve(
 def _serving_sampler(config: Config, model: Model) -> Sampler:
     default_slots = _CPU_SLOTS if platform(model.mesh) == "cpu" else _ACCELERATOR_SLOTS
     slots = config.rollout.slots_per_replica or default_slots
-    sequences = slots * batch_shards(model.mesh)
+    sequences = slots * model.mesh.size // model.mesh.shape["tensor"]
     demand = build.sampler_demand(config, model, sequences, 1, longest_prompt=None)
     # Any request may ask for top-p, and should not wait for a compilation.
     demand = replace(demand, truncation=replace(demand.truncation, top_p=True))

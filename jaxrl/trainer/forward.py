@@ -1,20 +1,18 @@
 """What the trainer runs on the devices: a packed micro-batch, forward and backward."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array
 
-from jaxrl.distributed.mesh import batch_shards, constrain, replicated, true_precision
+from jaxrl.distributed.mesh import replicated, true_precision
 from jaxrl.kernels.backends import Kernels
-from jaxrl.kernels.logprobs import Distribution, target_logprobs
-from jaxrl.models.casts import cast_and_broadcast
+from jaxrl.kernels.logprobs import Distribution
 from jaxrl.models.network import Network, Params
 from jaxrl.models.transformer import AllRoutes
 from jaxrl.trainer.batch import MicroBatch
+from jaxrl.trainer.head import sharded_logprobs
 from jaxrl.trainer.loss import LossInputs, Metrics, PerToken, TracedLoss
 from jaxrl.trainer.operations import TrainerOperations
 from jaxrl.trainer.routes import RouteCounts
@@ -128,13 +126,6 @@ class TrainerPrograms:
     def _forward(
         self, shape: BatchShape, params: Params, batch: MicroBatch, with_entropy: bool
     ) -> _Result:
-        place = functools.partial(constrain, self._mesh)
-        shards = batch_shards(self._mesh)
-
-        def by_shard(x: Array) -> Array:
-            x = x.reshape(shards, -1, *x.shape[2:])
-            return place(x, ("batch", *[None] * (x.ndim - 1)))
-
         transformer = self._network.bind(params)
         operations = TrainerOperations(
             spec=transformer.spec, mesh=self._mesh, kernels=self._kernels, shape=shape, batch=batch
@@ -156,16 +147,12 @@ class TrainerPrograms:
             remat=self._remat,
             scan=scan if shape.scan_layers else None,
         )
-        # Each shard has the head, so that it is gathered once and its gradient is reduced once.
-        head = cast_and_broadcast(transformer.head, self._dtype, (shards,))
-        heads = jnp.broadcast_to(head, (shards, *transformer.head.shape))
-        predictions = batch.predictions
-        logprobs, entropy = target_logprobs(
+        logprobs, entropy = sharded_logprobs(
+            self._mesh,
             self._distribution,
-            jnp.take_along_axis(by_shard(output.hidden), predictions.source[..., None], axis=1),
-            place(heads, ("batch", "vocab", None)),
-            predictions.targets,
-            predictions.segment > 0,
+            output.hidden,
+            transformer.head,
+            batch.predictions,
             chunk_tokens=shape.head_chunk_tokens,
             with_entropy=with_entropy,
         )

@@ -5,7 +5,7 @@ They need no compiler and no look at the free memory. `jaxrl plan` gives the exa
 
 import jax.numpy as jnp
 
-from jaxrl.distributed.mesh import device_bytes, platform, row_devices
+from jaxrl.distributed.mesh import device_bytes, platform, row_devices, sequence_shards
 from jaxrl.kernels.xla.attention import DENSE_TOKENS, packed_attention
 from jaxrl.kernels.xla.packed_delta import USUAL_SLOTS, Chunking
 from jaxrl.models.model import Model
@@ -28,6 +28,9 @@ def fitting_tokens(model: Model, row_tokens: int) -> int:
         token_bytes = max(by_layer) + len(by_layer) * width * spec.hidden_size
     # Gemma 4's embeddings for each layer, with their two parts and their gradient.
     token_bytes += 4 * width * len(by_layer) * spec.hidden_size_per_layer_input
+    if (copies := sequence_shards(model.mesh)) > 1:
+        # For the head, each device of that axis gathers whole rows, and has their gradient.
+        token_bytes += 2 * width * spec.hidden_size * copies
     shard_bytes = device_bytes(model.mesh) * row_devices(model.mesh)
     return int(_ACTIVATIONS_SHARE * shard_bytes / token_bytes)
 

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jaxrl.distributed.mesh import batch_shards, platform, round_up
+from jaxrl.distributed.mesh import batch_shards, platform, round_up, sequence_shards
 from jaxrl.errors import InputError
 from jaxrl.kernels.xla.attention import DENSE_TOKENS
 from jaxrl.kernels.xla.packed_delta import USUAL_SLOTS
@@ -126,6 +126,7 @@ class BatchSizer:
         of_shard = math.ceil(demand.groups / batch_shards(self._model.mesh)) * demand.group_tokens
         wanted = round_up(min(_ROW_OVER_PREFIX * prefix, of_shard), 128)
         row = min(wanted, self._budget or fitting_tokens(self._model, wanted)) // 128 * 128
+        row = self._splittable(row)
         return replace(shape, row_tokens=row, rows_per_shard=1) if row > shape.tokens else shape
 
     def _shape(
@@ -142,17 +143,19 @@ class BatchSizer:
         row = round_up(max(wanted, longest), 64 if on_cpu and wanted > 256 else 128)
 
         if budget is None:
-            efficient = max(row, 512 if on_cpu else 8192, _tokens_for_experts(self._model.spec))
+            of_device = max(512 if on_cpu else 8192, _tokens_for_experts(self._model.spec))
+            efficient = max(row, of_device * sequence_shards(mesh))
             budget = max(round_up(longest, 128), min(fitting_tokens(self._model, row), efficient))
         budget = min(budget, most_tokens or budget)
         if budget < row:
             aligned = budget // 128 * 128
             row = aligned if aligned >= longest else budget
+        row = self._splittable(row)
 
         # No more rows than a call can fill, spread evenly over its micro-batches.
         rows_per_group = math.ceil(group / row) if group > row else 1 / (row // group)
         needed_rows = math.ceil(demand.groups * rows_per_group / batch_shards(mesh))
-        batches = math.ceil(needed_rows / (budget // row))
+        batches = math.ceil(needed_rows / max(1, budget // row))
         rows = math.ceil(needed_rows / batches)
         # The head runs in whole chunks, so one should not be far larger than the responses.
         targets = max(1, row // group) * demand.group_size * demand.response_tokens or row
@@ -164,6 +167,11 @@ class BatchSizer:
             scan_layers=not on_cpu,
             stack_layers=not on_cpu and can_stack_layers(self._model),
         )
+
+    def _splittable(self, row_tokens: int) -> int:
+        """The least width from `row_tokens` on that the sequence axis divides, aligned as it is."""
+        alignment = math.gcd(row_tokens, 128)
+        return round_up(row_tokens, math.lcm(alignment, sequence_shards(self._model.mesh)))
 
 
 def _tokens_for_experts(spec: ModelSpec) -> int:
