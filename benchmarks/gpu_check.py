@@ -46,7 +46,7 @@ def run(*arguments: str, env: dict[str, str], log: Path) -> str:
     """Run Python to its end, and return what it printed."""
     status = start(*arguments, env=env, log=log).wait()
     output = log.read_text(errors="replace")
-    if status or "using plain XLA" in output:
+    if status or ", which is slower" in output:
         raise CheckFailed(f"exit status {status}:\n{output[-3000:]}")
     return output
 

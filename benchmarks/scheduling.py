@@ -49,6 +49,21 @@ class Workload:
     turns: int = 1
     """With several, it is an agent: its prompt has 1,000 tokens, a tool's result 600 to 1,600."""
 
+    def prompt_lengths(self, generator: np.random.Generator) -> list[int]:
+        lengths = np.clip(generator.lognormal(np.log(100), 0.3, self.groups), 40, 250)
+        return [1000 if self.turns > 1 else int(length) for length in lengths]
+
+    def reply_lengths(self, generator: np.random.Generator) -> np.ndarray:
+        """One turn's, for all samples."""
+        of_group = generator.normal(size=(self.groups, 1))
+        own = generator.normal(size=(self.groups, self.group_size))
+        lengths = self.median * np.exp(self.sigma * (0.75 * of_group + 0.66 * own))
+        return np.clip(lengths, 8, self.cap).astype(int).ravel()
+
+
+def tool_result_length(generator: np.random.Generator) -> int:
+    return int(generator.integers(600, 1601))
+
 
 _AGENT = Workload(
     model="Qwen3-8B", gpus=8, groups=64, group_size=8, median=330, sigma=0.6, cap=1024, turns=20
@@ -63,7 +78,7 @@ WORKLOADS = {
     "agent": _AGENT,
     "agent-that-fits": replace(_AGENT, groups=8),
 }
-_CONTEXT_TOKENS = 32768
+CONTEXT_TOKENS = 32768
 
 
 @dataclass
@@ -113,7 +128,7 @@ def planned_sizes(workload: Workload) -> tuple[SamplerSizes, int]:
         "data.max_prompt_tokens": 250,
         "rollout.prompts_per_step": workload.groups,
         "rollout.samples_per_prompt": workload.group_size,
-        "rollout.max_new_tokens": workload.cap if workload.turns == 1 else _CONTEXT_TOKENS - 250,
+        "rollout.max_new_tokens": workload.cap if workload.turns == 1 else CONTEXT_TOKENS - 250,
     }
     work = PlannedWork(parse({}, settings))
     devices = pod_devices(f"h100-{workload.gpus}", 1)
@@ -138,8 +153,7 @@ class Simulation:
     def run(self) -> Counts:
         """Episodes take their turns in lockstep, and end when their context is full."""
         workload = self._workload
-        lengths = np.clip(self._generator.lognormal(np.log(100), 0.3, workload.groups), 40, 250)
-        prompts = [self._tokens(1000 if workload.turns > 1 else int(n)) for n in lengths]
+        prompts = [self._tokens(length) for length in workload.prompt_lengths(self._generator)]
         self._counts.new_prompt_tokens = sum(len(prompt) - 1 for prompt in prompts)
         samples = range(workload.groups * workload.group_size)
         histories = {index: prompts[index // workload.group_size] for index in samples}
@@ -147,7 +161,8 @@ class Simulation:
             if turn:
                 histories = self._with_tool_results(histories)
             requests = [self._request(index, tokens) for index, tokens in histories.items()]
-            for index, reply in self._generate(requests, self._reply_lengths()).items():
+            lengths = workload.reply_lengths(self._generator)
+            for index, reply in self._generate(requests, lengths).items():
                 histories[index] = histories[index] + reply
         mean_layout = float(np.mean(self._layout_seconds))
         self._counts.host_seconds = self._scheduling_seconds / self._dispatches + mean_layout
@@ -156,24 +171,17 @@ class Simulation:
     def _tokens(self, count: int) -> list[int]:
         return self._generator.integers(_VOCABULARY, size=count).tolist()
 
-    def _reply_lengths(self) -> np.ndarray:
-        workload = self._workload
-        of_group = self._generator.normal(size=(workload.groups, 1))
-        own = self._generator.normal(size=(workload.groups, workload.group_size))
-        lengths = workload.median * np.exp(workload.sigma * (0.75 * of_group + 0.66 * own))
-        return np.clip(lengths, 8, workload.cap).astype(int).ravel()
-
     def _with_tool_results(self, histories: dict[int, list[int]]) -> dict[int, list[int]]:
         going_on = {}
         for index, tokens in histories.items():
-            result = self._tokens(int(self._generator.integers(600, 1601)))
-            if len(tokens) + len(result) < _CONTEXT_TOKENS:
+            result = self._tokens(tool_result_length(self._generator))
+            if len(tokens) + len(result) < CONTEXT_TOKENS:
                 going_on[index] = tokens + result
                 self._counts.new_prompt_tokens += len(result)
         return going_on
 
     def _request(self, index: int, prompt: list[int]) -> Request:
-        limit = min(self._workload.cap, _CONTEXT_TOKENS - len(prompt))
+        limit = min(self._workload.cap, CONTEXT_TOKENS - len(prompt))
         return Request(
             sample_index=index,
             prompt=prompt,

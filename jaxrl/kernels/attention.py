@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 MASKED = -1e30
 """The score of a hidden key. It is finite, so that a query that sees no key gives no NaN."""
@@ -83,26 +83,6 @@ class TreeMask(NamedTuple):
     """Each token's position in its own sequence, which is its depth in the tree."""
     subtree_end: Any
     """The index after a token's last descendant; 0 for padding."""
-
-    def visible_blocks(
-        self, query_tokens: int, key_tokens: int, window: int | None = None
-    ) -> Bool[Array, "query_blocks key_blocks"]:
-        """In a mask of a single row, which blocks of keys each block of queries needs.
-
-        With a window, a few blocks that are not needed may be among them.
-        """
-        query_starts = jnp.arange(0, len(self.positions), query_tokens)[:, None]
-        key_starts = jnp.arange(0, len(self.positions), key_tokens)
-        key_ends = self.subtree_end.reshape(-1, key_tokens).max(axis=1)
-        visible = jnp.maximum(key_starts, query_starts) < jnp.minimum(
-            key_ends, query_starts + query_tokens
-        )
-        if window:
-            depths = jnp.where(self.subtree_end > 0, self.positions, len(self.positions))
-            shallowest_query = depths.reshape(-1, query_tokens).min(axis=1, keepdims=True)
-            deepest_key = self.positions.reshape(-1, key_tokens).max(axis=1)
-            visible &= shallowest_query - deepest_key < window
-        return visible
 
 
 PackedAttention = Callable[[Array, Array, Array, TreeMask, AttentionOptions], Array]

@@ -1,27 +1,26 @@
 """The choice of kernels for a kind of device. Plain XLA is the reference for all."""
 
-import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 from jaxtyping import Array
 
 from jaxrl.kernels.attention import AttentionOptions, PackedAttention, TreeMask
 from jaxrl.kernels.cpu.experts import cpu_experts
 from jaxrl.kernels.cpu.paged import cpu_attention
-from jaxrl.kernels.cpu.tiled import tiled_attention
 from jaxrl.kernels.experts import ExpertKernel
-from jaxrl.kernels.gpu.by_sequence import attention_by_sequence
+from jaxrl.kernels.gpu.by_sequence import cudnn_attention
 from jaxrl.kernels.paged import PagedAttention
 from jaxrl.kernels.shapes import Heads, KernelShapes
 from jaxrl.kernels.xla import attention as xla
 from jaxrl.kernels.xla.experts import xla_experts
 from jaxrl.kernels.xla.paged import looped_attention, reference_attention
+from jaxrl.kernels.xla.tiled import cpu_tiled_attention, tiled_attention
 
 _AMPERE = 8
 _HOPPER = 9
+_CHECKED_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,15 @@ class PagedKernel:
 
 
 @dataclass(frozen=True)
+class PackedKernel:
+    """One of the trainer's kernels, and the sizes of head that it takes."""
+
+    name: str
+    attend: PackedAttention
+    dims: frozenset[int]
+
+
+@dataclass(frozen=True)
 class Kernels:
     """The kernels of a run. Each works on one device's share of the rows, heads and experts."""
 
@@ -59,43 +67,61 @@ class Kernels:
     """None for a model without experts."""
     experts: ExpertKernel = xla_experts
     """The kernel for the experts, in both the trainer and the sampler."""
+    checked_row_tokens: tuple[int, ...] = (512,)
+    """Rows that between them take every path of the trainer's kernel, for the start-up check."""
 
     def __str__(self) -> str:
         attention = f"{self.packed_name} for training, {self.paged.name} for sampling"
         return f"{attention}; experts by {self.experts_name}" if self.experts_name else attention
 
-    def with_plain_training(self, dims: Collection[int], shapes: KernelShapes) -> "Kernels":
-        """These kernels, but the trainer's layers with heads of these sizes take plain XLA."""
+    def with_training(self, ranked: Sequence[PackedKernel], shapes: KernelShapes) -> "Kernels":
+        """These kernels, but each head size trains with the first of `ranked` that takes it."""
+        choice = _ByHeadSize(tuple(kernel for kernel in ranked if kernel.dims))
+        if not choice.ranked:
+            return replace(self, packed_name="XLA", packed_attention=xla.packed_attention)
+        return replace(self, packed_name=choice.name(shapes.head_dims), packed_attention=choice)
+
+    def with_next_training(self, dims: Collection[int], shapes: KernelShapes) -> "Kernels":
+        """These kernels, but heads of these sizes train with their next best kernel."""
         if not dims:
             return self
-        others = self.packed_attention
-        name = self.packed_name
-        if isinstance(others, _PlainForSome):
-            dims = {*dims, *others.dims}
-            name = others.kernel_name
-            others = others.kernel
-        if shapes.head_dims <= set(dims):
-            return replace(self, packed_name="XLA", packed_attention=xla.packed_attention)
-        mixed = _PlainForSome(kernel_name=name, kernel=others, dims=tuple(sorted(dims)))
-        return replace(self, packed_name=str(mixed), packed_attention=mixed)
+        choice = self._by_head_size(shapes)
+        ranked = [
+            replace(kernel, dims=kernel.dims - {dim for dim in dims if choice.of(dim) is kernel})
+            for kernel in choice.ranked
+        ]
+        return self.with_training(ranked, shapes)
+
+    def training_name(self, dim: int, shapes: KernelShapes) -> str:
+        """The name of the kernel that trains heads of this size."""
+        return self._by_head_size(shapes).of(dim).name
+
+    def _by_head_size(self, shapes: KernelShapes) -> "_ByHeadSize":
+        if isinstance(self.packed_attention, _ByHeadSize):
+            return self.packed_attention
+        dims = frozenset(shapes.head_dims)
+        return _ByHeadSize((PackedKernel(self.packed_name, self.packed_attention, dims),))
 
 
-@dataclass(frozen=True, kw_only=True)
-class _PlainForSome:
-    """A kernel for packed attention that leaves heads of some sizes to plain XLA."""
+@dataclass(frozen=True)
+class _ByHeadSize:
+    """Packed attention by the first kernel that takes a layer's heads, or else by the reference."""
 
-    kernel_name: str
-    kernel: PackedAttention
-    dims: tuple[int, ...]
+    ranked: tuple[PackedKernel, ...]
 
     def __call__(
         self, q: Array, k: Array, v: Array, mask: TreeMask, options: AttentionOptions
     ) -> Array:
-        attend = xla.packed_attention if q.shape[-1] in self.dims else self.kernel
-        return attend(q, k, v, mask, options)
+        return self.of(q.shape[-1]).attend(q, k, v, mask, options)
 
-    def __str__(self) -> str:
-        return f"{self.kernel_name} (XLA for heads of {' and '.join(map(str, self.dims))})"
+    def of(self, dim: int) -> PackedKernel:
+        reference = PackedKernel("XLA", xla.packed_attention, frozenset({dim}))
+        return next((kernel for kernel in self.ranked if dim in kernel.dims), reference)
+
+    def name(self, dims: Collection[int]) -> str:
+        best = self.ranked[0]
+        others = [f"{self.of(x).name} for heads of {x}" for x in sorted(dims) if x not in best.dims]
+        return f"{best.name} ({', '.join(others)})" if others else best.name
 
 
 def plain_kernels(shapes: KernelShapes) -> Kernels:
@@ -113,17 +139,35 @@ def choose_kernels(device: Any, shapes: KernelShapes) -> Kernels:
         paged=_choose_paged(device, shapes), experts_name=experts_name, experts=experts
     )
     if device.platform == "tpu":
-        from jaxrl.kernels.tpu import splash
+        from jaxrl.kernels.tpu.attention import SHORT_ROW, tpu_packed_attention
 
-        return replace(kernels, packed_name="splash", packed_attention=splash.splash_attention)
+        return replace(
+            kernels,
+            packed_name="Pallas",
+            packed_attention=tpu_packed_attention,
+            checked_row_tokens=(_CHECKED_TOKENS, SHORT_ROW + _CHECKED_TOKENS),
+        )
     if device.platform == "gpu":
-        cudnn_attention = functools.partial(flash_attention, implementation="cudnn")
-        kernels = replace(kernels, packed_name="cuDNN", packed_attention=cudnn_attention)
-        unfit = {x.dim for x in shapes.heads if not _cudnn_runs(device, shapes.dtype, x)}
-        return kernels.with_plain_training(unfit, shapes)
+        return _with_gpu_training(kernels, device, shapes)
     if device.platform == "cpu":
-        return replace(kernels, packed_name="tiles", packed_attention=tiled_attention)
+        return replace(kernels, packed_name="tiles", packed_attention=cpu_tiled_attention)
     return kernels
+
+
+def _with_gpu_training(kernels: Kernels, device: Any, shapes: KernelShapes) -> Kernels:
+    dims = frozenset(shapes.head_dims)
+    unfit = {x.dim for x in shapes.heads if not _cudnn_runs(device, shapes.dtype, x)}
+    ranked = [
+        PackedKernel("cuDNN", cudnn_attention, dims - unfit),
+        PackedKernel("tiles", tiled_attention, dims),
+    ]
+    checked = [_CHECKED_TOKENS]
+    if _mosaic_runs(device, shapes.dtype):
+        from jaxrl.kernels.gpu.attention import HEAD_DIMS, SHORT_ROW, hopper_packed_attention
+
+        ranked.insert(0, PackedKernel("Mosaic GPU", hopper_packed_attention, dims & set(HEAD_DIMS)))
+        checked.append(SHORT_ROW + _CHECKED_TOKENS)
+    return replace(kernels, checked_row_tokens=tuple(checked)).with_training(ranked, shapes)
 
 
 def _choose_experts(device: Any, shapes: KernelShapes) -> tuple[str | None, ExpertKernel]:
@@ -178,19 +222,6 @@ def _choose_paged(device: Any, shapes: KernelShapes) -> PagedKernel:
                 parallel_blocks=512,
             )
     return PagedKernel()
-
-
-def flash_attention(
-    q: Array, k: Array, v: Array, mask: TreeMask, options: AttentionOptions, implementation: Any
-) -> Array:
-    """Packed attention by `jax.nn.dot_product_attention`, which has no soft cap."""
-    causal = functools.partial(
-        jax.nn.dot_product_attention,
-        is_causal=True,
-        local_window_size=(options.window - 1, 0) if options.window else None,
-        implementation=implementation,
-    )
-    return attention_by_sequence(causal, q, k, v, mask)
 
 
 def _generation(device: Any) -> int:

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.kernels.attention import AttentionOptions, TreeMask
+from jaxrl.kernels.attention import AttentionOptions, PackedAttention, TreeMask
 from jaxrl.kernels.backends import Kernels, PagedKernel
 from jaxrl.kernels.experts import ExpertInputs, ExpertKernel, dense_experts
 from jaxrl.kernels.paged import PagedAttention, Runs
@@ -20,7 +20,12 @@ from jaxrl.kernels.xla.paged import reference_attention
 
 _TOLERANCES = {"bfloat16": 3e-2, "float32": 1e-3}
 """The largest error allowed: the norm of the difference, divided by the reference's norm."""
-_SEGMENT_TOKENS = (140, 250, 122)
+_Tree = tuple[int, Sequence["_Tree"]]
+_FOREST: Sequence[_Tree] = (
+    (13, [(11, []), (1, []), (17, [(7, []), (23, [])])]),
+    (5, [(9, []), (3, [])]),
+)
+"""Each node has its length, in hundredths of a row, and its children. The rest is padding."""
 _RUN_TOKENS = (700, 0, 1, 64, 131)
 _WINDOW = 100
 _EXPERTS = 4
@@ -53,17 +58,26 @@ def find_faults(kernels: Kernels, shapes: KernelShapes) -> dict[str, str]:
 def without_faulty(
     kernels: Kernels, shapes: KernelShapes, faults: dict[str, str], warn: Callable[[str], None]
 ) -> Kernels:
-    """The kernels, with plain XLA in place of each that has a fault. Warns of each fault."""
-    names = {"sampling": kernels.paged.name, "experts": kernels.experts_name}
-    for use, fault in faults.items():
-        name = names.get(use, kernels.packed_name)
-        warn(f"the {name} kernel for {use} {fault}; using plain XLA, which is slower")
+    """The kernels, with the next best in place of each that has a fault. Warns of each fault.
+
+    Only the trainer's attention may have another kernel to try before plain XLA.
+    """
+    dims = {_training_use(dim, shapes): dim for dim in shapes.head_dims}
+    mended = kernels.with_next_training([dims[use] for use in faults if use in dims], shapes)
     if "sampling" in faults:
-        kernels = dataclasses.replace(kernels, paged=PagedKernel())
+        mended = dataclasses.replace(mended, paged=PagedKernel())
     if "experts" in faults:
-        kernels = dataclasses.replace(kernels, experts_name="XLA", experts=xla_experts)
-    faulty_dims = {dim for dim in shapes.head_dims if _training_use(dim, shapes) in faults}
-    return kernels.with_plain_training(faulty_dims, shapes)
+        mended = dataclasses.replace(mended, experts_name="XLA", experts=xla_experts)
+
+    def name(kernels: Kernels, use: str) -> str | None:
+        if use in dims:
+            return kernels.training_name(dims[use], shapes)
+        return kernels.paged.name if use == "sampling" else kernels.experts_name
+
+    for use, fault in faults.items():
+        spare = "plain XLA" if name(mended, use) == "XLA" else name(mended, use)
+        warn(f"the {name(kernels, use)} kernel for {use} {fault}; using {spare}, which is slower")
+    return mended
 
 
 def _training_use(dim: int, shapes: KernelShapes) -> str:
@@ -71,18 +85,38 @@ def _training_use(dim: int, shapes: KernelShapes) -> str:
 
 
 def training_error(kernels: Kernels, heads: Heads, dtype: str) -> float:
-    """The largest relative error of output and gradients, for a prompt with two responses."""
-    kernel = kernels.packed_attention
-    if kernel is packed_attention:
+    """The largest relative error of output and gradients, on rows that hold forests."""
+    if kernels.packed_attention is packed_attention:
         return 0.0
-    prompt, first, second = _SEGMENT_TOKENS
-    tokens = sum(_SEGMENT_TOKENS)
-    mask = TreeMask(
-        positions=np.r_[: prompt + first, prompt : prompt + second][None],
-        subtree_end=np.repeat([tokens, prompt + first, tokens], _SEGMENT_TOKENS)[None],
-    )
-    query_shape = (1, tokens, heads.query_group, heads.dim)
-    key_shape = (1, tokens, 1, heads.dim)
+    errors = [
+        _forest_error(kernels.packed_attention, tokens, heads, dtype)
+        for tokens in kernels.checked_row_tokens
+    ]
+    return float(np.max(errors))
+
+
+def _forest_mask(tokens: int) -> TreeMask:
+    """Two rows, which have the trees of `_FOREST` in opposite orders."""
+    mask = TreeMask(*np.zeros((2, 2, tokens), np.int32))
+
+    def place(row: int, trees: Sequence[_Tree], start: int, depth: int) -> int:
+        for share, children in trees:
+            length = tokens * share // 100
+            span = slice(start, start + length)
+            start = place(row, children, span.stop, depth + length)
+            mask.positions[row, span] = np.arange(depth, depth + length)
+            mask.subtree_end[row, span] = start
+        return start
+
+    place(0, _FOREST, start=0, depth=0)
+    place(1, _FOREST[::-1], start=0, depth=0)
+    return mask
+
+
+def _forest_error(kernel: PackedAttention, tokens: int, heads: Heads, dtype: str) -> float:
+    mask = _forest_mask(tokens)
+    query_shape = (2, tokens, 2 * heads.query_group, heads.dim)
+    key_shape = (2, tokens, 2, heads.dim)
     q = _normal(0, query_shape, dtype)
     k = _normal(1, key_shape, dtype)
     v = _normal(2, key_shape, dtype)
@@ -90,11 +124,13 @@ def training_error(kernels: Kernels, heads: Heads, dtype: str) -> float:
     windows = [None, _WINDOW] if heads.has_window else [None]
 
     def results(attend: Any, q: Any, k: Any, v: Any, cotangent: Any, mask: TreeMask) -> list[Any]:
+        # The output of padding means nothing, but a product with 0 still shows if it is not finite.
+        is_token = (mask.subtree_end > 0)[:, :, None, None]
         found = []
         for window in windows:
             options = AttentionOptions(window=window, soft_cap=heads.soft_cap)
             output, pull_back = jax.vjp(lambda *qkv, o=options: attend(*qkv, mask, o), q, k, v)
-            found += [output, *pull_back(cotangent)]
+            found += [output * is_token, *pull_back(cotangent * is_token)]
         return found
 
     return _relative_error(results, kernel, packed_attention, dtype, q, k, v, cotangent, mask)

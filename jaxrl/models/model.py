@@ -233,7 +233,7 @@ class Model:
         )
 
     def check_kernels(self, warn: Callable[[str], None], *, samples: bool = True) -> None:
-        """Replace a kernel that is wrong on any host by the reference. All hosts call this.
+        """Replace a kernel that is wrong on any host by the next best. All hosts call this.
 
         A CPU's kernels are plain XLA, which the tests cover. There the one thing to warn of is an
         accelerator that JAX could not use.
@@ -247,6 +247,8 @@ class Model:
         for of_one_host in self.hosts.all_gather(find_faults(used, self._kernel_shapes)):
             faults |= of_one_host
         self.kernels = without_faulty(self.kernels, self._kernel_shapes, faults, warn)
+        if self.kernels.packed_attention is not used.packed_attention:
+            self.check_kernels(warn, samples=samples)  # The replacement may be wrong too.
 
     def make_room(self) -> None:
         """On a CPU, give freed memory back to the system before a large allocation."""

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import sys
 
 import jax
@@ -99,13 +100,14 @@ def test_the_command_plans_a_run_on_two_h100s():
     assert [line for line in error.splitlines() if not line.startswith("compiling ")] == []
 
 
-def test_the_shipped_config_attends_with_cudnn():
+def test_the_shipped_config_attends_with_the_mosaic_kernels():
     workload = Workload(jaxrl.load_config(f"{ROOT}/configs/qwen3_8b_h100_8.py"))
     workload.spec = dataclasses.replace(workload.spec, num_hidden_layers=2)
     engine = workload.engine(pod_devices("h100-8", 1))
     gradient = plan_phases(workload, engine)["update"].programs["gradient"]
-    text = gradient.program.lower().as_text()
-    assert "__cudnn$fmhaSoftmaxBackward" in text
+    text = gradient.program.lower().as_text(debug_info=True)
+    assert set(re.findall(r"packed_attention_(forward|dq|dkv)", text)) == {"forward", "dq", "dkv"}
+    assert "__cudnn" not in text
 
 
 def test_merged_and_asynchronous_collectives_count_their_results():

@@ -55,10 +55,10 @@ def test_layers_that_borrow_keys_and_values_read_them_again():
     assert step.live_bytes == step.batch * (local_layers + global_layers)
 
 
-def test_heads_of_256_lower_to_cudnn_without_a_gpu():
+def test_heads_of_256_lower_to_the_mosaic_kernels_without_a_gpu():
     _, pod = plan(HYBRID, {"model.path": "example:shapes/google/gemma-3-1b-it"}, layers=1)
-    text = pod.phases["update"].programs["gradient"].program.lower().as_text()
-    assert "__cudnn$fmhaSoftmaxBackward" in text
+    text = pod.phases["update"].programs["gradient"].program.lower().as_text(debug_info=True)
+    assert set(re.findall(r"packed_attention_(d[qkv]+)", text)) == {"dq", "dk", "dv"}
 
 
 def compile_and_describe(workload, pod):
@@ -72,8 +72,8 @@ def compile_and_describe(workload, pod):
 
 
 def grouped_launches(compiled):
-    """In training, the experts have the only Mosaic kernel."""
-    return len(re.findall(r'custom_call_target="mosaic_gpu', compiled.text))
+    """In training, the only other Mosaic kernels are those of attention."""
+    return len(re.findall(r'custom_call_target="mosaic_gpu(?!.*packed_attention)', compiled.text))
 
 
 @pytest.mark.slow
@@ -89,12 +89,12 @@ def test_the_30b_config_fits_and_its_experts_run_only_in_the_grouped_kernel():
 def test_the_hybrid_config_fits():
     described = compile_and_describe(*plan(HYBRID))
     assert described["memory_bytes"]["sampling"]["recurrent_states"] > 0
-    assert "attention by cuDNN for training, Mosaic GPU for sampling" in described["layout"]
+    assert "attention by Mosaic GPU for training, Mosaic GPU for sampling" in described["layout"]
 
 
 @pytest.mark.slow
 def test_gemma_4_compiles_with_both_sizes_of_head():
     workload, pod = plan(MOE, {"model.path": "example:shapes/google/gemma-4-26B-A4B-it"}, layers=6)
     described = compile_and_describe(workload, pod)
-    kernels = "cuDNN (XLA for heads of 512) for training, Mosaic GPU for sampling"
+    kernels = "Mosaic GPU (tiles for heads of 512) for training, Mosaic GPU for sampling"
     assert f"{kernels}; experts by Mosaic GPU" in described["layout"]

@@ -24,7 +24,7 @@ from tests.helpers import ROOT, finish, start
 pytestmark = pytest.mark.pod
 
 PALLAS_CALL = (
-    r'tpu_custom_call".*?op_name="[^"]*/(splash_mha_[a-z]+|paged_attention)[\w/]*/pallas_call"'
+    r'tpu_custom_call".*?op_name="[^"]*/(packed_attention_\w+|paged_attention)[\w/]*/pallas_call"'
 )
 
 
@@ -66,7 +66,7 @@ def test_a_shipped_config_compiles_with_its_kernels_and_fits(name):
         label: set(re.findall(PALLAS_CALL, text, re.DOTALL)) for label, text in texts.items()
     }
     assert kernels["extend"] == {"paged_attention"}
-    assert kernels["gradient"] == {"splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"}
+    assert kernels["gradient"] == {f"packed_attention_{x}" for x in ("forward", "dq", "dkv")}
     assert kernels["decode"] == {"paged_attention"}
 
     slots, tensor = plan["sampler"]["slots"], pod.engine.sampler.runner.mesh.shape["tensor"]

@@ -13,7 +13,7 @@ from jaxrl.plan.workload import Workload
 from tests.helpers import ROOT
 from tests.plan.shortened import first_layers
 
-SPLASH = {"splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"}
+ATTENTION = {"packed_attention_forward", "packed_attention_dq", "packed_attention_dkv"}
 GEMMA4 = {"model.path": "example:shapes/google/gemma-4-26B-A4B-it"}
 
 
@@ -45,10 +45,10 @@ def test_a_shipped_config_lowers_with_its_kernels(monkeypatch, config, changes, 
             program = planned.program
             lowered = program.function.trace(*program.arguments).lower(lowering_platforms=("tpu",))
             text = lowered.as_text()
-            kernels[name] = set(re.findall(r'kernel_name = "(splash_mha_[a-z]+|paged_\w+)', text))
+            kernels[name] = set(re.findall(r'kernel_name = "(packed_\w+|paged_\w+)', text))
             kernels[name] |= set(re.findall(r"call @(t?gmm)", text))
     forward = {"gmm"} if workload.spec.experts else set()
     backward = {"gmm", "tgmm"} if workload.spec.experts else set()
     assert kernels["extend"] == {"paged_attention"} | forward
     assert kernels["decode"] == {"paged_attention"} | forward
-    assert kernels["gradient"] == SPLASH | backward
+    assert kernels["gradient"] == ATTENTION | backward

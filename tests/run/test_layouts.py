@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxrl.kernels.backends import Kernels, PagedKernel, flash_attention
+from jaxrl.kernels.backends import Kernels, PagedKernel
+from jaxrl.kernels.gpu.by_sequence import cudnn_attention
+from jaxrl.kernels.tpu.attention import tpu_packed_attention
 from jaxrl.kernels.tpu.paged import tpu_attention
-from jaxrl.kernels.tpu.splash import splash_attention
 from jaxrl.sampler.sampling import choose_tokens
 from jaxrl.storage.paths import locate
 from jaxrl.trainer.sizes import BatchSizer
@@ -96,10 +97,10 @@ def test_an_accelerators_kernels_and_scanned_layers_give_the_same_run(
 ):
     kernels = {
         "tpu": Kernels(
-            "splash", splash_attention, PagedKernel("Pallas", tpu_attention, tpu_attention)
+            "Pallas", tpu_packed_attention, PagedKernel("Pallas", tpu_attention, tpu_attention)
         ),
         "gpu": Kernels(
-            "cuDNN's stand-in", functools.partial(flash_attention, implementation="xla")
+            "cuDNN's stand-in", functools.partial(cudnn_attention, implementation="xla")
         ),
     }[platform]
     model = shutil.copytree(locate("example:reverse"), tmp_path / "model")

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxrl.kernels.attention import MASKED, soft_cap
+from jaxrl.kernels.gpu.mosaic import load
 from jaxrl.kernels.paged import Attended, Pages, Queries, Runs
 
 MAX_ROWS = 64
@@ -96,8 +97,8 @@ def hopper_attention(
         plgpu.copy_gmem_to_smem(q_ref.at[run, head], q_smem.at[used_rows], q_barrier)
         for stage in range(_STAGES):
             fetch(stage, stage)
-        end = _load(end_ref.at[run], row_layout)
-        first = _load(first_refs[0].at[run], row_layout) if first_refs else None
+        end = load(end_ref.at[run], row_layout)
+        first = load(first_refs[0].at[run], row_layout) if first_refs else None
         plgpu.barrier_wait(q_barrier)
 
         def add_tile(tile: Array, state: Any) -> Any:
@@ -202,9 +203,3 @@ def hopper_attention(
         interpret=interpret,
     )(*arguments)
     return Attended(output=output[:, :, :rows], logsumexp=logsumexp[:, :, :rows])
-
-
-def _load(ref: Any, layout: Any) -> Array:
-    """Read global memory into registers. Before jax 0.11, `load` insists on an index."""
-    index = [()] if jax.__version_info__ < (0, 11) else []
-    return plgpu.load(ref, *index, layout=layout, optimized=False)

@@ -1,7 +1,7 @@
-"""Packed attention for CPUs.
+"""Packed attention in plain XLA that skips what no query sees.
 
-Rows are cut into tiles that fit in a core's cache. A tile of queries visits only the tiles of keys
-in which one of its queries sees some key.
+Rows are cut into tiles of tokens. A tile of queries visits only the tiles of keys in which one of
+its queries sees some key. CPUs use it, and so do GPUs for heads that no other kernel takes.
 """
 
 import functools
@@ -13,11 +13,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.attention import MASKED, AttentionOptions, SoftmaxState, TreeMask, soft_cap
+from jaxrl.kernels.tiles import Comparisons, pad_tokens, to_front
 from jaxrl.kernels.xla.attention import packed_attention
 
-_TILE = 64
+_CPU_TILE = 64
+"""Such a tile fits into a core's cache."""
 _FEWEST_TOKENS = 384
-"""In a shorter row there is too little to skip."""
+"""In a shorter row a CPU has too little to skip."""
+_GPU_TILE = 512
+"""The host drives the loop over the tiles, so each must keep a GPU busy for a while."""
 
 T = TypeVar("T")
 Tiles = Float[Array, "tiles kv_heads tokens dim"]
@@ -33,37 +37,47 @@ class _TileMask(NamedTuple):
     key_tile_count: Int[Array, " tiles"]
 
 
-def tiled_attention(
+def cpu_tiled_attention(
     q: Array, k: Array, v: Array, mask: TreeMask, options: AttentionOptions
 ) -> Float[Array, "rows tokens heads dim"]:
     """The packed kernel for CPUs. Rows that are short, or not whole tiles, go to the reference."""
-    rows, tokens, _, dim = q.shape
-    if tokens % _TILE or tokens < _FEWEST_TOKENS:
+    tokens = q.shape[1]
+    if tokens % _CPU_TILE or tokens < _FEWEST_TOKENS:
         return packed_attention(q, k, v, mask, options)
-    tile_count = rows * tokens // _TILE
+    return tiled_attention(q, k, v, mask, options, _CPU_TILE)
+
+
+def tiled_attention(
+    q: Array, k: Array, v: Array, mask: TreeMask, options: AttentionOptions, tile: int = _GPU_TILE
+) -> Float[Array, "rows tokens heads dim"]:
+    """The packed kernel with tiles of up to `tile` tokens."""
+    _, tokens, _, dim = q.shape
+    tile = min(tile, tokens)
+    q, k, v, mask = jax.tree.map(lambda x: pad_tokens(x, tile), (q, k, v, mask))
+    tile_count = mask.positions.size // tile
     kv_heads = k.shape[2]
 
     def to_tiles(x: Array) -> Tiles:
         """Tiles in which the heads that share keys follow each other, as if they were tokens."""
-        by_head = x.reshape(tile_count, _TILE, -1, dim).swapaxes(1, 2)
+        by_head = x.reshape(tile_count, tile, -1, dim).swapaxes(1, 2)
         return by_head.reshape(tile_count, kv_heads, -1, dim)
 
-    tile_mask = _tile_mask(mask, options.window)
+    tile_mask = _tile_mask(mask, options.window, tile)
     output = _attend(options, tile_mask, to_tiles(q), to_tiles(k), to_tiles(v))
-    return output.reshape(tile_count, -1, _TILE, dim).swapaxes(1, 2).reshape(q.shape)
+    return output.reshape(tile_count, -1, tile, dim).swapaxes(1, 2).reshape(q.shape)[:, :tokens]
 
 
-def _tile_mask(mask: TreeMask, window: int | None) -> _TileMask:
+def _tile_mask(mask: TreeMask, window: int | None, tile: int) -> _TileMask:
     rows, tokens = mask.positions.shape
-    row_tiles = tokens // _TILE
+    row_tiles = tokens // tile
     index = jnp.tile(jnp.arange(tokens), (rows, 1))
-    tile_sees = jax.vmap(lambda row: row.visible_blocks(_TILE, _TILE, window))(mask)
-    tile_sees = tile_sees.reshape(-1, row_tiles)
-    first_of_row = jnp.arange(len(tile_sees)) // row_tiles * row_tiles
-    key_tiles = first_of_row[:, None] + jnp.argsort(~tile_sees, axis=1)
-    by_tile = [x.reshape(-1, _TILE) for x in (index, mask.positions, mask.subtree_end)]
+    tile_sees = Comparisons.of(mask, window).tiles(tile, tile).visible.reshape(-1, row_tiles)
+    tiles_of_row = jnp.arange(rows * row_tiles).reshape(rows, row_tiles).repeat(row_tiles, axis=0)
+    by_tile = [x.reshape(-1, tile) for x in (index, mask.positions, mask.subtree_end)]
     return _TileMask(
-        tokens=jnp.stack(by_tile, 1), key_tiles=key_tiles, key_tile_count=tile_sees.sum(1)
+        tokens=jnp.stack(by_tile, 1),
+        key_tiles=to_front(tiles_of_row, tile_sees),
+        key_tile_count=tile_sees.sum(1),
     )
 
 
@@ -115,7 +129,7 @@ def _product(pattern: str, x: Array, y: Array) -> Array:
 
 def _scores(options: AttentionOptions, q: Array, k: Array, visible: Array) -> Array:
     scores = _product("hqd,hkd->hqk", q, k) * q.shape[-1] ** -0.5
-    by_head = soft_cap(scores, options.soft_cap).reshape(-1, _TILE, _TILE)
+    by_head = soft_cap(scores, options.soft_cap).reshape(-1, *visible.shape)
     return jnp.where(visible, by_head, MASKED).reshape(scores.shape)
 
 
