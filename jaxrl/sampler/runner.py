@@ -211,7 +211,13 @@ class ModelRunner:
             with true_precision(self.mesh, self._dtype):
                 return per_device(*arguments)
 
-        return jax.jit(precise, out_shardings=(state, results), donate_argnums=1)
+        options = {}
+        if self._network.lora and platform(self.mesh) == "gpu":
+            # To merge a matrix's product with its adapter's, XLA would copy both in every step.
+            options["xla_gpu_dot_merger_threshold_mb"] = 0
+        return jax.jit(
+            precise, out_shardings=(state, results), donate_argnums=1, compiler_options=options
+        )
 
     def _forward(
         self,
