@@ -26,6 +26,9 @@ def test_one_axis_takes_the_rest(settings, shape):
         ({"mesh__sampler_tensor": 8}, "mesh.sampler_tensor=8 does not divide"),
         ({"mesh__sampler_tensor": 3}, "mesh.sampler_tensor=3 must divide"),
         ({"mesh__expert": 2}, "mesh.expert=2 needs a mixture of experts"),
+        ({"mesh__sequence": 3}, "mesh.sequence x mesh.tensor is 1 x -1 x 3 x 1"),
+        ({"mesh__sequence": 8}, "mesh.sequence=8 does not divide.*num_attention_heads=4"),
+        ({"mesh__sequence": 4, "mesh__tensor": 2}, "mesh.sequence=4 times mesh.tensor=2 does not"),
     ],
 )
 def test_a_mesh_that_does_not_fit_is_refused_by_name(settings, message):
@@ -46,7 +49,15 @@ def test_an_expert_axis_that_does_not_fit_is_refused_by_name(tmp_path, settings,
         helpers.model(config, devices=8)
 
 
-def test_the_expert_axis_splits_experts_by_number_and_other_matrices_as_fsdp_does(tmp_path):
+def test_a_sequence_axis_must_divide_the_heads_of_linear_attention_too(tmp_path):
+    config = helpers.config(**tiny.save_config("qwen3_5", tmp_path), mesh__sequence=4)
+    with pytest.raises(InputError, match=r"mesh\.sequence=4 does not.*linear_num_key_heads=2"):
+        helpers.model(config, devices=8)
+
+
+def test_the_expert_and_sequence_axes_split_experts_by_number_and_other_matrices_as_fsdp_does(
+    tmp_path,
+):
     settings = tiny.save_config("qwen3_moe", tmp_path)
 
     def shard_shapes(**mesh):
@@ -54,6 +65,7 @@ def test_the_expert_axis_splits_experts_by_number_and_other_matrices_as_fsdp_doe
         return {name: x.sharding.shard_shape(x.shape) for name, x in params.items()}
 
     assert shard_shapes(mesh__expert=4) == shard_shapes()
+    assert shard_shapes(mesh__expert=2, mesh__sequence=4) == shard_shapes()
     assert shard_shapes(mesh__expert=4, mesh__tensor=2) == shard_shapes(mesh__tensor=2)
     assert shard_shapes(mesh__expert=8)["model.layers.1.mlp.experts.down_proj"] == (1, 32, 12)
 

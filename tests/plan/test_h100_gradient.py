@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("gpu_compiler")
 
 LONG = f"{helpers.ROOT}/configs/qwen3_8b_128k_h100_8.py"
 EMBED = 64
-HYBRID = {"layer_types": ["linear_attention"] * 2, "linear_num_key_heads": 4}
+ONLY_EXPERTS = {"num_hidden_layers": 2, "mlp_only_layers": [], "attention_bias": True}
 
 
 def exchanged(text, *opcodes):
@@ -40,13 +40,12 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("name", "sizes", "settings", "stacked"),
     [
-        # A dense layer by itself, and then two with experts under a scan.
-        ("qwen3_moe", {"attention_bias": True}, {"mesh__data": 2, "mesh__expert": 2}, False),
+        ("qwen3_moe", ONLY_EXPERTS, {"mesh__data": 2, "mesh__expert": 2}, False),
         ("llama3", {}, {"model__lora_rank": 8, "model__lora_targets": ["down_proj"]}, True),
         slow("llama2", {}, {"model__remat": True}, True),
         slow("llama3", {}, {"model__lora_rank": 8, "model__remat": True}, False),
         slow("qwen3_moe", {}, {"model__remat": True}, True),
-        slow("qwen3_5_moe", HYBRID, {"model__remat": True}, False),
+        slow("qwen3_5_moe", {}, {"model__remat": True}, False),
         slow("glm4_moe", {}, {"mesh__expert": 8}, True),
         slow("gemma4_moe", {}, {}, True),
         slow("gemma4", {}, {}, True),
@@ -68,8 +67,13 @@ def test_gradients_are_summed_in_float32_and_weights_are_gathered_in_bfloat16(
         sum(math.prod(x.shape) for x in summed) >= model.network.count(model.network.trained) / 64
     )
     matrices = [x for x in exchanged(text, "all-gather") if EMBED in x.shape]
-    stay_float32 = {x.shape for x in model.network.param_specs.values() if x.keeps_float32}
-    assert {x.dtype for x in matrices if x.shape not in stay_float32} == {"bf16"}
+    # Embeddings are looked up in float32. The compiler gathers their table only if it is tiny.
+    specs = model.network.param_specs
+    stay_float32 = [
+        sorted(x.shape) for name, x in specs.items() if x.keeps_float32 or "embed_tokens" in name
+    ]
+    assert matrices
+    assert [x for x in matrices if x.dtype != "bf16" and sorted(x.shape) not in stay_float32] == []
 
 
 @pytest.mark.slow
