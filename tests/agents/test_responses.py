@@ -170,6 +170,13 @@ def test_logprobs_and_token_ids_come_on_request(hermes):
     assert response.prompt_token_ids + response.token_ids == policy.turns[0].sequence
 
 
+def test_a_warning_names_the_inner_field_that_is_ignored(hermes):
+    wishes = {"text": {"format": {"type": "text"}}, "reasoning": {"effort": "low"}}
+    with connected(hermes, "a</s>") as (client, policy):
+        client.responses.create(model="any", input="a", **wishes)
+    assert policy.warnings == ["the endpoint ignores a request's reasoning.effort"]
+
+
 def test_a_bad_request_is_refused_by_name(hermes):
     image = {"type": "input_image", "image_url": "data:"}
     mistakes = [

@@ -93,7 +93,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "truncation": (None, "disabled"),
     "modalities": (None, ["text"]),
     "response_format": (None, {"type": "text"}),
-    "text": (None, {}, {"format": {"type": "text"}}),
+    "text.format": (None, {"type": "text"}),
 }
 """The values that ask for what happens anyway. For any other field they are the `_EMPTY` ones."""
 

@@ -33,6 +33,13 @@ class ResponsesCall(Call):
         self._streamed_text = ""
         self._streamed_items: list[Json] = []
 
+    def _flattened(self, body: Json) -> Json:
+        flat = dict(body)
+        for name in ("text", "reasoning"):
+            if isinstance(body.get(name), dict):
+                flat |= {f"{name}.{key}": value for key, value in flat.pop(name).items()}
+        return flat
+
     def _read_request(self) -> ChatRequest:
         body = self._body
         refuse(body, _UNSUPPORTED)
