@@ -16,6 +16,7 @@ from jaxrl.agents.api.completions import ChatCompletion, PlainCompletion, TokenC
 from jaxrl.agents.api.fields import Json
 from jaxrl.agents.api.responses import ResponsesCall
 from jaxrl.agents.episode import Address
+from jaxrl.agents.open_files import raise_open_file_limit
 from jaxrl.agents.requests import ChatResponse, Ended, Piece, Submit
 from jaxrl.errors import InputError, LimitReached
 
@@ -45,6 +46,7 @@ class Endpoint:
     """
 
     def __init__(self, model: str, port: int = 0) -> None:
+        raise_open_file_limit()
         self._model = model
         self._secret = secrets.token_bytes()
         self._episode_numbers = itertools.count()

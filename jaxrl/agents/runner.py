@@ -5,13 +5,13 @@ import contextlib
 import copy
 import inspect
 import queue
-import resource
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from jaxrl.agents.episode import Episode
+from jaxrl.agents.open_files import raise_open_file_limit
 from jaxrl.agents.requests import ChatRequest, ChatResponse, Ended
 from jaxrl.agents.reward import EpisodeReward, ScoreText
 from jaxrl.agents.threads import GRACE_SECONDS, Threads
@@ -20,7 +20,6 @@ from jaxrl.config.schema import RolloutConfig
 from jaxrl.errors import LimitReached
 from jaxrl.types import Score
 
-_OPEN_FILES = 65536
 _STALL_SECONDS = 0.5
 """The most that an episode is charged between two polls, beyond the poll's own wait.
 
@@ -45,7 +44,7 @@ class AgentRunner:
             from jaxrl.agents.endpoint import Endpoint
 
             self.endpoint = Endpoint("policy")
-        _raise_open_file_limit()
+        raise_open_file_limit()
 
     def close(self) -> None:
         """Cancel the unfinished episodes, and give them a moment to clean up."""
@@ -200,12 +199,3 @@ def _comes_from_limit(error: BaseException) -> bool:
         earlier = [link.__cause__, link.__context__, *members]
         chain += [other for other in earlier if other is not None and other not in chain]
     return any(isinstance(link, LimitReached) for link in chain)
-
-
-def _raise_open_file_limit() -> None:
-    """Make room for many episodes: an event loop takes three files, and a connection two."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES)
-    if 0 < soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

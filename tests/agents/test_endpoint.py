@@ -1,8 +1,10 @@
 """The server, through the official client and by plain HTTP."""
 
+import contextlib
 import http.client
 import json
 import queue
+import resource
 import urllib.parse
 
 import openai
@@ -184,6 +186,22 @@ def test_a_request_brings_its_overrides_and_is_cancelled_when_its_client_leaves(
     request.response.add_done_callback(asked.put)
     connection.close()
     assert asked.get(timeout=60).cancelled()
+
+
+def test_2000_episodes_wait_at_once_whatever_the_soft_limit_on_files():
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < hard < 5000:
+        pytest.skip("The hard limit on open files is too low.")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    asked = queue.SimpleQueue()
+    with contextlib.ExitStack() as stack:
+        endpoint = stack.enter_context(contextlib.closing(Endpoint("policy")))
+        sent = (send(endpoint.admit(asked.put), {"messages": [user(str(n))]}) for n in range(2000))
+        connections = [stack.enter_context(contextlib.closing(connection)) for connection in sent]
+        for request in [asked.get(timeout=60) for _ in connections]:
+            policy(request)
+        replies = [json.load(connection.getresponse()) for connection in connections]
+    assert [int(reply["choices"][0]["message"]["content"]) for reply in replies] == [*range(2000)]
 
 
 def test_a_port_in_use_is_an_input_error(address):
