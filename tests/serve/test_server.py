@@ -21,15 +21,20 @@ def run(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ask(run):
+def client(run):
     process = helpers.start("serve", f"--workdir={run[0].path}", "--port=0")
     try:
         with openai.OpenAI(**json.loads(process.stdout.readline()), max_retries=0) as client:
-            create = client.chat.completions.create
-            yield lambda text, **wishes: create(model="any", messages=[user(text)], **wishes)
+            yield client
     finally:
         process.terminate()
         assert "Traceback" not in helpers.finish(process)[1]
+
+
+@pytest.fixture(scope="module")
+def ask(client):
+    create = client.chat.completions.create
+    return lambda text, **wishes: create(model="any", messages=[user(text)], **wishes)
 
 
 def content(completion):
@@ -70,6 +75,25 @@ def test_a_stream_comes_in_pieces_and_a_stop_string_is_left_out(ask, long_reply)
         pieces = [piece for chunk in chunks if (piece := chunk.choices[0].delta.content)]
         assert "".join(pieces) == whole.partition(stop)[0]
         assert len(pieces) > 1 or stop in whole
+
+
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+def test_every_route_gives_the_same_reply_with_the_checkpoints_logprobs(run, client, long_reply):
+    text, whole = long_reply[0], content(long_reply[1])
+    greedy = {"model": "any", "temperature": 0, "extra_body": {"return_token_ids": True}}
+    with client.responses.stream(input=text, max_output_tokens=20, **greedy) as stream:
+        *_, last = stream
+    response = last.response
+    assert (response.output_text, response.status) == (whole, "incomplete")
+    prompt, tokens = response.prompt_token_ids, response.token_ids
+    (choice,) = client.completions.create(
+        prompt=prompt, logprobs=0, max_tokens=20, **greedy
+    ).choices
+    assert (choice.text, choice.token_ids) == (whole, tokens)
+    spec = helpers.model(helpers.config(**run[1])).spec
+    logprobs = helpers.plain_logprobs(spec, run[0].arrays(), prompt + tokens)
+    expected = np.max(logprobs, -1)[len(prompt) - 1 : -1]
+    np.testing.assert_allclose(choice.logprobs.token_logprobs, expected, atol=1e-4)
 
 
 def test_a_prompt_beyond_the_context_is_refused_and_a_reply_ends_there(ask):
