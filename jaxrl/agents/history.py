@@ -15,6 +15,9 @@ from jaxrl.tokenization.thinking import ThinkingTags, left_open, trailing_tags
 from jaxrl.tokenization.tool_calls import find_malformed_call, split_tool_calls
 from jaxrl.types import Turn, shared_length
 
+_MOST_STRIPPED = 16
+"""Each token of stripped white space costs a decoding, and a policy may write thousands."""
+
 
 class _ClosedTurn(NamedTuple):
     """A finished turn, with the texts of its prompt and of its response's first `length` tokens."""
@@ -212,9 +215,10 @@ class TokenHistory:
         """
         with_stop = overrides._replace(keeps_stop=True).shown(turn.completion)
         without_stop = overrides._replace(keeps_stop=False).shown(turn.completion)
+        stripped = without_stop[:-_MOST_STRIPPED] + without_stop[-_MOST_STRIPPED:].rstrip()
         length = len(turn.tokens)
         lengths = set()
-        for text in (with_stop, without_stop, without_stop.rstrip()):
+        for text in (with_stop, without_stop, stripped):
             while not text.startswith(self._tokenizer.decode(turn.tokens[:length])):
                 length -= 1
             lengths.add(length)
