@@ -81,7 +81,7 @@ _BOOKKEEPING = {
     "routed_experts_prompt_start",
 }
 """Fields that would not change a reply's text on any server."""
-_EMPTY = (None, 0, "", [], {})
+_EMPTY: tuple[Any, ...] = (None, 0, "", [], {})
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "seed": (None,),
     "top_k": (None, 0, -1),
