@@ -79,3 +79,9 @@ def test_two_hosts_end_the_turns_alike(unbroken, fork_hosts, tmp_path):
     options, run = unbroken
     finish_all(fork_hosts(2, "train", f"--workdir={tmp_path / 'run'}", *flags(**options)))
     helpers.assert_same_to_rounding(Folder(tmp_path / "run"), run)
+
+
+@pytest.mark.slow
+def test_eager_turns_end_alike(unbroken, train):
+    options, run = unbroken
+    helpers.assert_same_to_rounding(train(**options, rollout__eager_turns=True), run)
