@@ -88,16 +88,17 @@ def training_error(kernels: Kernels, heads: Heads, dtype: str) -> float:
     """The largest relative error of output and gradients, on rows that hold forests."""
     if kernels.packed_attention is packed_attention:
         return 0.0
+    # Only the first length has several rows and key heads, so that the longer ones stay cheap.
     errors = [
-        _forest_error(kernels.packed_attention, tokens, heads, dtype)
-        for tokens in kernels.checked_row_tokens
+        _forest_error(kernels.packed_attention, _forest_mask(1 if i else 2, tokens), heads, dtype)
+        for i, tokens in enumerate(kernels.checked_row_tokens)
     ]
     return float(np.max(errors))
 
 
-def _forest_mask(tokens: int) -> TreeMask:
-    """Two rows, which have the trees of `_FOREST` in opposite orders."""
-    mask = TreeMask(*np.zeros((2, 2, tokens), np.int32))
+def _forest_mask(rows: int, tokens: int) -> TreeMask:
+    """Rows that have the trees of `_FOREST`, each in another order than the row before."""
+    mask = TreeMask(*np.zeros((2, rows, tokens), np.int32))
 
     def place(row: int, trees: Sequence[_Tree], start: int, depth: int) -> int:
         for share, children in trees:
@@ -108,15 +109,16 @@ def _forest_mask(tokens: int) -> TreeMask:
             mask.subtree_end[row, span] = start
         return start
 
-    place(0, _FOREST, start=0, depth=0)
-    place(1, _FOREST[::-1], start=0, depth=0)
+    for row in range(rows):
+        place(row, _FOREST[::-1] if row % 2 else _FOREST, start=0, depth=0)
     return mask
 
 
-def _forest_error(kernel: PackedAttention, tokens: int, heads: Heads, dtype: str) -> float:
-    mask = _forest_mask(tokens)
-    query_shape = (2, tokens, 2 * heads.query_group, heads.dim)
-    key_shape = (2, tokens, 2, heads.dim)
+def _forest_error(kernel: PackedAttention, mask: TreeMask, heads: Heads, dtype: str) -> float:
+    rows, tokens = mask.positions.shape
+    kv_heads = rows
+    query_shape = (rows, tokens, kv_heads * heads.query_group, heads.dim)
+    key_shape = (rows, tokens, kv_heads, heads.dim)
     q = _normal(0, query_shape, dtype)
     k = _normal(1, key_shape, dtype)
     v = _normal(2, key_shape, dtype)

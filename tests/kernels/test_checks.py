@@ -4,9 +4,10 @@ import dataclasses
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import pytest
 
-from jaxrl.kernels.backends import Kernels, PagedKernel, choose_kernels
+from jaxrl.kernels.backends import Kernels, PackedKernel, PagedKernel, choose_kernels
 from jaxrl.kernels.checks import find_faults, without_faulty
 from jaxrl.kernels.shapes import ExpertShape, Heads, KernelShapes
 from jaxrl.kernels.xla.experts import xla_experts
@@ -30,6 +31,18 @@ def gives_nan(q, cache, runs, cap):
     return looped_attention(q, cache * float("nan"), runs, cap)
 
 
+def leaks_deep_branches(q, k, v, mask, options):
+    """Deep branches stay visible to the rest of their tree."""
+    deep = (mask.positions > q.shape[1] // 4) & (mask.subtree_end > 0)
+    ends = jnp.where(deep, jax.lax.cummax(mask.subtree_end, axis=1), mask.subtree_end)
+    return Kernels().packed_attention(q, k, v, mask._replace(subtree_end=ends), options)
+
+
+def gives_nan_for_padding(q, k, v, mask, options):
+    output = Kernels().packed_attention(q, k, v, mask, options)
+    return jnp.where(mask.subtree_end[..., None, None] > 0, output, jnp.nan)
+
+
 def does_not_compile(*_):
     raise RuntimeError("too much shared memory\nand a long listing")
 
@@ -51,6 +64,8 @@ def with_paged(**changes):
             "training",
             "differs from the reference",
         ),
+        (Kernels("leaky", leaks_deep_branches), "training", "differs from the reference"),
+        (Kernels("nan", gives_nan_for_padding), "training", "differs from the reference by nan"),
     ],
 )
 def test_a_wrong_kernel_is_found(kernels, use, fault):
@@ -89,6 +104,26 @@ def test_each_head_size_of_a_model_is_checked_and_falls_back_by_itself(monkeypat
         assert [warning.partition(" with Runtime")[0] for warning in warnings] == expected
         assert model.kernels.packed_name == "narrow (XLA for heads of 16)"
     assert set(dims) == {8}
+
+
+def test_each_next_best_kernel_is_checked_too_and_in_rows_of_each_length(monkeypatch):
+    def short_rows_only(q, *others):
+        return Kernels().packed_attention(q, *others) if q.shape[1] == 100 else does_not_compile()
+
+    model = helpers.model(helpers.config())
+    shapes = model._kernel_shapes
+    attends = {"best": short_rows_only, "second": does_not_compile, "third": RIGHT.packed_attention}
+    ranked = [PackedKernel(*named, frozenset(shapes.head_dims)) for named in attends.items()]
+    model.kernels = Kernels(checked_row_tokens=(100, 200)).with_training(ranked, shapes)
+    monkeypatch.setattr("jaxrl.models.model.platform", lambda _: "gpu")
+    warnings = []
+    model.check_kernels(warnings.append)
+    failure = "kernel for training fails with RuntimeError: too much shared memory"
+    assert warnings == [
+        f"the best {failure}; using second, which is slower",
+        f"the second {failure}; using third, which is slower",
+    ]
+    assert model.kernels.packed_name == "third"
 
 
 def test_right_kernels_pass():

@@ -15,6 +15,8 @@ import jaxrl
 from jaxrl.config.schema import MeshConfig
 from jaxrl.distributed.chips import CHIPS
 from jaxrl.distributed.mesh import device_bytes, training_mesh
+from jaxrl.kernels.attention import AttentionOptions, TreeMask
+from jaxrl.kernels.gpu.attention import hopper_packed_attention
 from jaxrl.plan.collectives import find_collectives
 from jaxrl.plan.programs import plan_phases
 from jaxrl.plan.topology import pod_devices
@@ -108,6 +110,30 @@ def test_the_shipped_config_attends_with_the_mosaic_kernels():
     text = gradient.program.lower().as_text(debug_info=True)
     assert set(re.findall(r"packed_attention_(forward|dq|dkv)", text)) == {"forward", "dq", "dkv"}
     assert "__cudnn" not in text
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dim", "options"),
+    [
+        (2**17, 128, AttentionOptions()),
+        (2048, 64, AttentionOptions(window=100, soft_cap=50.0)),
+        pytest.param(2048, 128, AttentionOptions(), marks=pytest.mark.slow),
+        pytest.param(2048, 256, AttentionOptions(), marks=pytest.mark.slow),
+        pytest.param(2**14, 64, AttentionOptions(), marks=pytest.mark.slow),
+        pytest.param(2**14, 256, AttentionOptions(4096, 50.0), marks=pytest.mark.slow),
+    ],
+)
+def test_training_attention_compiles_to_one_forward_pass_and_no_loop(tokens, dim, options):
+    def with_gradients(q, k, v, mask):
+        output, pull_back = jax.vjp(lambda *x: hopper_packed_attention(*x, mask, options), q, k, v)
+        return output, pull_back(output)
+
+    q, k = (array((1, tokens, heads, dim), "bfloat16") for heads in (4, 1))
+    mask = TreeMask(*[array((1, tokens), "int32")] * 2)
+    text = compile_for_h100(with_gradients, q, k, k, mask)
+    launches = re.findall(r'target="mosaic_gpu.*/packed_attention_(\w+)/', text)
+    assert sorted(launches) == [*(["dk", "dq", "dv"] if dim == 256 else ["dkv", "dq"]), "forward"]
+    assert " while(" not in text
 
 
 def test_merged_and_asynchronous_collectives_count_their_results():

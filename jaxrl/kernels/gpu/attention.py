@@ -56,9 +56,11 @@ class Layout(NamedTuple):
         gaps = 0 if is_long else tokens // 4
         return Layout(
             width=pl.cdiv(tokens + gaps, block) * block,
-            forward=Tiling(True, warpgroups=warpgroups, columns=backward_warpgroups * ROWS),
-            queries=Tiling(True, warpgroups=backward_warpgroups, columns=ROWS),
-            keys=Tiling(False, warpgroups=backward_warpgroups, columns=ROWS),
+            forward=Tiling(
+                owns_queries=True, warpgroups=warpgroups, columns=backward_warpgroups * ROWS
+            ),
+            queries=Tiling(owns_queries=True, warpgroups=backward_warpgroups, columns=ROWS),
+            keys=Tiling(owns_queries=False, warpgroups=backward_warpgroups, columns=ROWS),
         )
 
     def arrange(

@@ -82,6 +82,8 @@ class _Inputs(NamedTuple):
     own: Side
     other: Side
     mask: Comparisons
+    order: Int[Array, " thread_blocks"]
+    """Each thread block's row, head and owned block, as one index."""
     steps: Int[Array, "rows own_blocks"]
     entries: Int[Array, "rows own_blocks other_blocks"]
     """For each step, twice the other side's block, plus one if the tile needs its mask."""
@@ -104,14 +106,16 @@ def sweep(
     """Run a pass. With `interpret`, it runs in Pallas's interpreter."""
     own, other = (queries, keys) if tiling.owns_queries else (keys, queries)
     like = own.matrices[0]
-    rows, heads, length, dim = like.shape
+    _, heads, _, dim = like.shape
     tiles = tiling.tiles(mask)
     entries = 2 * jnp.arange(tiles.visible.shape[-1]) + tiles.needs_mask
+    steps = tiles.visible.sum(-1, jnp.int32)
     inputs = _Inputs(
         own=own,
         other=other,
         mask=mask,
-        steps=tiles.visible.sum(-1, jnp.int32),
+        order=_order(steps, heads, tiling),
+        steps=steps,
         entries=to_front(entries, tiles.visible),
     )
     results = Side(
@@ -152,7 +156,7 @@ def sweep(
         kernel,
         out_type=jax.tree.leaves(results),
         scratch_types=jax.tree.leaves(scratch),
-        grid=(rows * heads * length // tiling.rows,),
+        grid=inputs.order.shape,
         grid_names=("block",),
         num_threads=tiling.warpgroups,
         thread_name="warpgroup",
@@ -167,6 +171,15 @@ def sweep(
     return jax.tree.structure(results).unflatten(outputs)
 
 
+def _order(steps: Array, heads: int, tiling: Tiling) -> Array:
+    """The order in which the owned blocks start. A long one that started last would end alone."""
+    by_head = steps[:, None].repeat(heads, axis=1).ravel()
+    if tiling.owns_queries:
+        # Neighbours have like work, and what they all read comes from the cache.
+        return jnp.arange(len(by_head))[::-1]
+    return jnp.argsort(-by_head)  # A prompt's keys have many times the work of an answer's.
+
+
 class _Warpgroup:
     """The program of one warpgroup, on references to global and shared memory."""
 
@@ -178,13 +191,10 @@ class _Warpgroup:
         self._stages = scratch.other.matrices[0].shape[0]
         _, heads, length, _ = inputs.own.matrices[0].shape
         blocks = length // tiling.rows
-        # The blocks of one head are neighbours, so what they all read comes from the cache.
-        row_and_head = jax.lax.div(jax.lax.axis_index("block"), blocks)
-        self._row = jax.lax.div(row_and_head, heads)
-        self._head = jax.lax.rem(row_and_head, heads)
-        self._block = jax.lax.rem(jax.lax.axis_index("block"), blocks)
-        if tiling.owns_queries:  # Late queries have the most work, so they start first.
-            self._block = blocks - 1 - self._block
+        own = self._inputs.order[jax.lax.axis_index("block")]
+        self._row = jax.lax.div(own, heads * blocks)
+        self._head = jax.lax.rem(jax.lax.div(own, blocks), heads)
+        self._block = jax.lax.rem(own, blocks)
         self._index = jax.lax.axis_index("warpgroup")
         self._own_rows = pl.ds(self._block * tiling.rows + self._index * ROWS, ROWS)
         self._own = [buffer.at[self._index] for buffer in scratch.own]
