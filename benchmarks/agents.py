@@ -149,7 +149,7 @@ def waiting(flags: argparse.Namespace) -> tuple[Rows, bool]:
 
 def crowd(flags: argparse.Namespace) -> tuple[Rows, bool]:
     """In lockstep, all agents are alive and have a request open when a turn's sampling starts."""
-    work = Episodes(groups=250, group_size=8, turns=3, prompt_tokens=20, result_tokens=10)
+    work = Episodes(groups=250, group_size=8, turns=2, prompt_tokens=20, result_tokens=10)
     runs = {agent: measure(replace(work, agent=agent), flags) for agent in flags.agents}
     rows = {
         agent: {

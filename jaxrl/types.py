@@ -123,8 +123,8 @@ def first_routes(turns: Sequence[Turn], positions: int | None = None) -> ndarray
     return None if parts is None else concatenate(parts)
 
 
-def shared_length(a: list[int], b: list[int]) -> int:
-    """The length of the longest prefix that two lists of tokens share."""
+def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """The length of the longest prefix that two lists of tokens, or two texts, share."""
     length = min(len(a), len(b))
     block = 256  # Slices are compared many times as fast as their tokens one by one.
     for start in range(0, length, block):

@@ -10,6 +10,7 @@ from jaxrl.agents.requests import ChatRequest, ChatResponse, SamplingOverrides
 from jaxrl.errors import InputError, LimitReached
 from jaxrl.tokenization.call_parsers.base import CallWithId, ToolCall
 from jaxrl.tokenization.escaping import text_after, unescape
+from jaxrl.tokenization.incremental import IncrementalEncoder
 from jaxrl.tokenization.limits import parsed
 from jaxrl.tokenization.thinking import ThinkingTags, left_open, trailing_tags
 from jaxrl.tokenization.tool_calls import find_malformed_call, split_tool_calls
@@ -43,6 +44,10 @@ class TokenHistory:
         self._tokenizer = chat.tokenizer
         self._prompt_text = ""
         """The prompt of the turn that was opened last."""
+        self._fitting_characters = 0
+        """The length of the last prompt that had room. So much text is safe to encode."""
+        self._whole_prompts = IncrementalEncoder(chat.tokenizer, chat.escaper)
+        self._continuations = IncrementalEncoder(chat.tokenizer, chat.escaper)
         self._last_turn: Turn | None = None
         self._closed_turns: list[_ClosedTurn] = []
         """By the length of their texts, and then by age."""
@@ -64,13 +69,14 @@ class TokenHistory:
                 self._prompt_text = self._chat.render(request, self._as_sampled)
             else:
                 self._prompt_text = self._tokenizer.checked(request.prompt)
-            if self._tokenizer.is_far_over(self._prompt_text, limit):
+            if self._tokenizer.is_far_over(self._prompt_text[self._fitting_characters :], limit):
                 raise LimitReached(
                     f"{subject} {len(self._prompt_text):,} characters, and far more tokens "
                     f"than rollout.max_context_tokens={limit}."
                 )
             tokens, new_text = self._encode(self._prompt_text, is_plain=request.prompt is not None)
             self._check_room(tokens, subject)
+            self._fitting_characters = len(self._prompt_text)
         if not tokens:
             raise InputError(
                 "the chat template makes no token of the messages"
@@ -194,8 +200,8 @@ class TokenHistory:
             if new_text or (is_plain and new_text is not None):
                 kept = closed.turn.prompt_tokens + closed.turn.tokens[: closed.length]
                 last_token_text = self._tokenizer.decode(kept[-1:])
-                return kept + self._chat.escaper.encode(new_text, last_token_text), new_text
-        tokens = self._chat.escaper.encode(text)
+                return kept + self._continuations.encode(new_text, last_token_text), new_text
+        tokens = self._whole_prompts.encode(text)
         return self._tokenizer.with_start(tokens) if is_plain else tokens, text
 
     def _remember_turn(self, request: ChatRequest, turn: Turn) -> None:

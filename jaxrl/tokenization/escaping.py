@@ -30,6 +30,7 @@ class Escaper:
         turn_marks = _turn_marks(tokenizer)
         stops = [tokenizer.added_tokens.get(index, "") for index in tokenizer.stop_ids]
         self._never_in_reply = [*stops, *tokenizer.without_embedding]
+        self.longest_added_token = max(map(len, tokenizer.added_tokens.values()), default=0)
         self._controls = any_of([*special, *turn_marks])
         self._in_others = _starts_of({*special, *turn_marks, *stops} - thinking.TOKENS)
         self._by_role = {

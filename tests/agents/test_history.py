@@ -1,6 +1,7 @@
 import io
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import sentencepiece
@@ -169,3 +170,18 @@ def test_a_message_that_the_template_drops_is_warned_of_once(tmp_path):
         chat.render(make_request([user("a"), {"role": "tool", "content": result}], None))
     (warning,) = warnings
     assert "leaves out the 'tool' message '1'" in warning
+
+
+@pytest.mark.parametrize("template", [CHATML, QWEN3], ids=["keeping", "rewriting"])
+def test_a_long_history_is_not_encoded_again_in_every_turn(tmp_path, template):
+    tokenizer = byte_tokenizer(tmp_path, template)
+    chat = new_history(tokenizer, context=10**5)
+    messages = []
+    with mock.patch.object(tokenizer._codec, "encode", wraps=tokenizer._codec.encode) as encode:
+        for number in range(20):
+            messages.append(user(str(number % 10) * 3000))
+            turn, reply = say(chat, tokenizer, messages, ["<think>a</think>b", "</s>"])
+            messages.append(reply)
+    assert tokenizer.decode(turn.prompt_tokens) == tokenizer.render(messages[:-1])
+    encoded = sum(len(text) for call in encode.call_args_list for text in call.args[0])
+    assert encoded < 2.1 * len(turn.prompt_tokens)
