@@ -20,6 +20,10 @@ from jaxrl.config.schema import RolloutConfig
 from jaxrl.errors import LimitReached
 from jaxrl.types import Score
 
+_NO_REQUEST = (
+    "No request came to this episode's base_url. If episodes share a client, or set a global one "
+    "or OPENAI_BASE_URL, their requests go to each other: give each its own client."
+)
 _STALL_SECONDS = 0.5
 """The most that an episode is charged between two polls, beyond the poll's own wait.
 
@@ -114,7 +118,12 @@ class EpisodeThread:
         self._charged_until = max(event_time, self._charged_until)
         limit = self._agent.timeout_seconds
         if self._seconds_spent > limit:
-            return Score(reward=None, failure=f"no reward in rollout.agent_timeout_seconds={limit}")
+            event = Score(
+                reward=None, failure=f"no reward in rollout.agent_timeout_seconds={limit}"
+            )
+        if isinstance(event, Score) and self._address and not self._open_requests:
+            failure = event.failure or "the agent returned without a reply from the policy"
+            return Score(reward=None, failure=f"{failure}\n{_NO_REQUEST}")
         return event
 
     def respond(self, request: ChatRequest, response: ChatResponse | Exception) -> None:
