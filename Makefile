@@ -9,7 +9,8 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check $(if $(LOCK),-
 # Many tests wait for other processes, so three workers keep two cores busy.
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: quickstart test test-pod test-all test-gpu test-newest tpu-compiler lint reference docs lock
+.PHONY: quickstart test test-pod test-all test-gpu test-newest test-libraries test-verifiers tpu-compiler lint
+.PHONY: reference libraries docs lock
 
 quickstart: $(VENV)/.base
 	JAX_PLATFORMS=cpu $(BIN)/jaxrl train --config=configs/quickstart.py --workdir=runs/quickstart
@@ -26,7 +27,7 @@ tpu-compiler: $(VENV)/.dev
 	@if $(BIN)/pip index versions libtpu >/dev/null 2>&1; then $(MAKE) $(VENV)/.tpu; else \
 	  echo "WARNING: pip is offered no libtpu. Unless it is installed, nothing is compiled for a TPU."; fi
 
-test-all: reference $(VENV)/.tpu
+test-all: reference libraries $(VENV)/.tpu
 	$(BIN)/pytest
 
 # It installs nothing, since a machine with a GPU has its own JAX: $(PYTHON) must have jaxrl's
@@ -39,6 +40,13 @@ test-gpu:
 test-newest:
 	.ci/newest.sh
 
+# A part of `make test` once the libraries are installed.
+test-libraries: libraries
+	JAXRL_TEST_NEEDS_LIBRARIES='agents langchain langchain_openai reasoning_gym' $(BIN)/pytest tests/libraries
+
+test-verifiers: $(VENV)/.verifiers
+	JAXRL_TEST_NEEDS_LIBRARIES=verifiers $(VENV)/verifiers/bin/python -m pytest tests/libraries/test_verifiers.py
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -48,10 +56,13 @@ lint: $(VENV)/.dev
 # PyTorch and transformers, which some tests compare with. It is a large download.
 reference: $(VENV)/.dev $(VENV)/.reference
 
+# openai-agents, LangChain and reasoning-gym, which some tests train with.
+libraries: $(VENV)/.dev $(VENV)/.libraries
+
 docs: $(VENV)/.base
 	$(BIN)/python -m jaxrl.config.reference > docs/settings.md
 
-lock: reference $(VENV)/.tpu
+lock: reference libraries $(VENV)/.tpu
 	$(BIN)/pip list --format=freeze --exclude-editable --exclude pip | sed 's/+.*//' > requirements.lock
 	$(BIN)/pip list --format=freeze --path $(VENV)/gpu-compiler --exclude nvidia-cudnn-cu13 >> requirements.lock
 
@@ -63,8 +74,17 @@ $(VENV)/.base: pyproject.toml $(LOCK) | $(BIN)/pip
 	$(INSTALL) .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.reference $(VENV)/.tpu: $(VENV)/.%: pyproject.toml $(LOCK) | $(BIN)/pip
+$(VENV)/.dev $(VENV)/.reference $(VENV)/.libraries $(VENV)/.tpu: $(VENV)/.%: pyproject.toml $(LOCK) | $(BIN)/pip
 	$(INSTALL) '.[$*]'
+	@touch $@
+
+# verifiers contradicts the lock file and openai-agents on `openai` and `mcp`. So it gets an
+# environment that takes all the other packages from $(VENV).
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+$(VENV)/.verifiers: $(VENV)/.dev
+	$(BIN)/python -m venv --clear $(VENV)/verifiers
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(VENV)/verifiers/bin/python $(SITE_PACKAGES))/shared.pth"
+	$(VENV)/verifiers/bin/pip install --quiet --disable-pip-version-check --no-warn-conflicts --editable '.[verifiers]'
 	@touch $@
 
 # As much of the `cuda` extra as the tests need to compile for an H100, on Linux. It has a folder of
