@@ -103,10 +103,14 @@ class Scheduler:
                 unplaced[group].extend(members)
             else:
                 self._new_groups.append(list(members))
-        # Those whose pages are still there go first, before the others can evict them.
-        for replica, sequence in sorted(returning, key=lambda pair: not self._claim_cache(*pair)):
+        for replica, sequence in returning:
             sequence.is_returning = True
+            sequence.was_cached = self._claim_cache(replica, sequence)
             replica.waiting.append(sequence)
+        # Those whose pages are still there go first, before the others can evict them.
+        for replica in self._replicas if returning else ():
+            in_order = sorted(replica.waiting, key=lambda s: not (s.was_cached or s.was_preempted))
+            replica.waiting = deque(in_order)
 
     def cancel(self, sample_index: int) -> None:
         """Drop a request, if it has not ended. It gives no further output."""

@@ -120,6 +120,8 @@ class Sequence:
         """How many of its tokens were computed for earlier requests."""
         self.is_returning = False
         """Whether its group has been sampled with these parameters before."""
+        self.was_cached = False
+        """Whether it is returning, and most of it was in the cache when it was submitted."""
         self.was_preempted = False
         self.has_ended = False
         self._reported = self.start

@@ -446,6 +446,19 @@ def test_members_that_come_while_their_group_waits_share_its_replica():
     assert sampler.counts.prefill_tokens == 8
 
 
+def test_a_turn_whose_history_is_cached_overtakes_one_that_would_evict_it():
+    sampler = make(slots=1, cache_tokens=64)
+
+    def turn(index, length):
+        return request(index, [index + 1] * length, 1, group=index, keeps_pages=True)
+
+    generate(sampler, [turn(0, 60), turn(1, 60)])
+    before = sampler.counts.prefill_tokens
+    sampler.submit([turn(0, 61)])
+    assert list(generate(sampler, [turn(1, 61)])) == [1, 0]
+    assert sampler.counts.prefill_tokens - before <= 61
+
+
 @pytest.mark.parametrize("rewrites", [False, True])
 def test_an_episode_keeps_its_state_while_others_take_many_turns_and_end(rewrites):
     sampler = make(slots=2, states=made_up.states(2 * 2 + 3))
