@@ -117,3 +117,19 @@ def test_a_cpu_multiplies_only_the_rows_that_come_to_its_experts(monkeypatch):
         needed = 2 * (routes < 64).sum()
         assert len(heights) == 2 * 64
         assert needed <= sum(heights) < needed + 2 * 64 * 20
+
+
+def test_a_cpu_decodes_without_a_copy_of_an_expert_for_each_row():
+    """The matrices have several blocks and spans, and an expert gets two rows on average."""
+    *arrays, _ = make_arrays(tokens=8, experts=8, embed=1024, size=256)
+    _, _, gate_up, _ = arrays
+
+    def run(kernel, routes, x, weights, gate_up, down):
+        return kernel(ExpertInputs(x, routes, weights, gate_up, down, jax.nn.silu))
+
+    cases = all_routes(8, 8)
+    program = jax.jit(run, static_argnums=0).lower(cpu_experts, cases["even"], *arrays).compile()
+    assert program.memory_analysis().temp_size_in_bytes < gate_up.nbytes / 4
+    for name, routes in cases.items():
+        expected = run(dense_experts, routes, *arrays)
+        np.testing.assert_allclose(program(routes, *arrays), expected, atol=2e-5, err_msg=name)

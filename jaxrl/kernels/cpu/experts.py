@@ -13,12 +13,16 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxrl.kernels.cpu.by_row import STRIP_COLUMNS, project_by_row
 from jaxrl.kernels.grouped import GroupedExperts, Matrices, Rows, power_of_two
 from jaxrl.kernels.groups import Groups, owners
 from jaxrl.kernels.matmul import project
 
 _SMALL_MATRIX = 2**13
 """For a matrix with fewer numbers, several loops take longer to compile than they save."""
+
+_FEW_ROWS = 2
+"""With at most this many rows to an expert, on average, `by_row.py` is faster than the loops."""
 
 _Step = Callable[[Array, Array, Array, Array], Array]
 """From a carry, an expert, a first row, and which of the rows from there on are the piece's."""
@@ -67,6 +71,10 @@ def _zeros_after(x: Rows, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 
 def _multiply(x: Rows, matrices: Matrices, groups: Groups, transposed: bool) -> Rows:
+    count, height, width = matrices.shape
+    if transposed and len(x) <= _FEW_ROWS * count and width % STRIP_COLUMNS == 0:
+        return project_by_row(x, matrices, groups)
+
     def step(result: Array, expert: Array, first_row: Array, is_own: Array) -> Array:
         rows = jax.lax.dynamic_slice_in_dim(x, first_row, len(is_own))
         matrix = matrices[expert]
@@ -75,7 +83,6 @@ def _multiply(x: Rows, matrices: Matrices, groups: Groups, transposed: bool) -> 
         merged = jnp.where(is_own, product, others)
         return jax.lax.dynamic_update_slice_in_dim(result, merged, first_row, axis=0)
 
-    _, height, width = matrices.shape
     zeros = _zeros_after(x, (len(x), height if transposed else width), x.dtype)
     return _fold_pieces(groups, height * width, step, zeros)
 
