@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from jaxrl.distributed.mesh import batch_shards, platform, round_up, sequence_shards
 from jaxrl.errors import InputError
-from jaxrl.kernels.xla.attention import DENSE_TOKENS
+from jaxrl.kernels.xla.attention import DENSE_TOKENS, packed_attention
 from jaxrl.kernels.xla.packed_delta import USUAL_SLOTS
 from jaxrl.models.model import Model
 from jaxrl.models.spec import ModelSpec
@@ -143,7 +143,8 @@ class BatchSizer:
         row = round_up(max(wanted, longest), 64 if on_cpu and wanted > 256 else 128)
 
         if budget is None:
-            of_device = max(512 if on_cpu else 8192, _tokens_for_experts(self._model.spec))
+            for_experts = round_up(_tokens_for_experts(self._model.spec), row)
+            of_device = max(512 if on_cpu else 8192, for_experts)
             efficient = max(row, of_device * sequence_shards(mesh))
             budget = max(round_up(longest, 128), min(fitting_tokens(self._model, row), efficient))
         budget = min(budget, most_tokens or budget)
@@ -159,11 +160,16 @@ class BatchSizer:
         rows = math.ceil(needed_rows / batches)
         # The head runs in whole chunks, so one should not be far larger than the responses.
         targets = max(1, row // group) * demand.group_size * demand.response_tokens or row
+        head_chunk = min(round_up(rows * targets, 128), 512 if on_cpu else 1024)
+        # A CPU's tiles skip all that no query sees, and one wide row packs better than several.
+        if on_cpu and row > 256 and self._model.kernels.packed_attention is not packed_attention:
+            row *= rows
+            rows = 1
         return BatchShape(
             row_tokens=row,
             rows_per_shard=rows,
             longest_sample=longest,
-            head_chunk_tokens=min(round_up(rows * targets, 128), 512 if on_cpu else 1024),
+            head_chunk_tokens=head_chunk,
             scan_layers=not on_cpu,
             stack_layers=not on_cpu and can_stack_layers(self._model),
         )

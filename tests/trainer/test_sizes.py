@@ -123,7 +123,7 @@ def test_no_shape_has_more_tokens_than_the_largest(make):
     )
     sizes = trainer.sizer.expected_shapes[-1]
     assert (sizes.rows_per_shard, sizes.row_tokens) == (1, 2048)
-    assert shape_of(trainer, answer(3)) == (2, 1024)  # the budget alone would hold three rows
+    assert shape_of(trainer, answer(3)) == (1, 2048)  # the budget alone would hold 3,072
 
 
 def test_the_gradient_is_the_same_in_a_small_shape_and_in_the_largest(make):
