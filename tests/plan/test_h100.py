@@ -109,7 +109,8 @@ def test_the_shipped_config_attends_with_the_mosaic_kernels():
     gradient = plan_phases(workload, engine)["update"].programs["gradient"]
     text = gradient.program.lower().as_text(debug_info=True)
     assert set(re.findall(r"packed_attention_(forward|dq|dkv)", text)) == {"forward", "dq", "dkv"}
-    assert "__cudnn" not in text
+    # The forward kernel, its one repeat under remat, and the two for the gradients.
+    assert text.count("custom_call @mosaic_gpu") == 4
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxrl.kernels.gpu.mosaic import load
 from jaxrl.kernels.tiles import Comparisons, Tiles, to_front
@@ -46,10 +46,12 @@ class Tiling(NamedTuple):
 
 
 class Side(NamedTuple):
-    """What a pass reads of the queries, or of the keys."""
+    """What a pass reads or writes of the queries, or of the keys."""
 
-    matrices: Sequence[Float[Array, "rows heads length dim"]]
-    vectors: Sequence[Float[Array, "rows heads length"]] = ()
+    matrices: Sequence[Any]
+    """In global memory they have the shape [rows, heads, length, dim]."""
+    vectors: Sequence[Any] = ()
+    """In global memory they have the shape [rows, heads, length], and are float32."""
 
 
 class Tile(NamedTuple):
@@ -150,7 +152,7 @@ def sweep(
     structure = jax.tree.structure((inputs, results, scratch))
 
     def kernel(*refs: Any) -> None:
-        _Warpgroup(tiling, *structure.unflatten(refs)).run(work)
+        _Warpgroup(tiling, *jax.tree.unflatten(structure, refs)).run(work)
 
     outputs = plgpu.kernel(
         kernel,
@@ -168,7 +170,7 @@ def sweep(
         ),
         interpret=interpret,
     )(*jax.tree.leaves(inputs))
-    return jax.tree.structure(results).unflatten(outputs)
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
 def _order(steps: Array, heads: int, tiling: Tiling) -> Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxrl.errors import InputError
 from jaxrl.kernels.tiles import Comparisons, Tiles, to_front
@@ -40,10 +40,11 @@ class Tiling(NamedTuple):
 class Inputs(NamedTuple):
     """The arrays that a pass reads, or one step's blocks of them."""
 
-    queries: Sequence[Float[Array, "heads tokens dim"]]
-    keys: Sequence[Float[Array, "kv_heads tokens dim"]]
-    vectors: Sequence[Float[Array, "heads tokens"]] = ()
-    """A number for each query. Its block is a column if queries are owned, and else a row."""
+    queries: Sequence[Any]
+    keys: Sequence[Any]
+    """The matrices of these two have the shape [heads, tokens, dim]."""
+    vectors: Sequence[Any] = ()
+    """These are [heads, tokens]. A block is a column if queries are owned, and else a row."""
 
 
 class Pass(NamedTuple):
@@ -61,6 +62,15 @@ class Pass(NamedTuple):
     """The width and the type of each."""
 
 
+class _Place(NamedTuple):
+    """The blocks of heads and of tokens that one step of the grid works on."""
+
+    query_heads: Array
+    queries: Array
+    key_head: Array
+    keys: Array
+
+
 def sweep(work: Pass, tiling: Tiling, inputs: Inputs, mask: Comparisons) -> Sequence[Array]:
     """Run a pass. Its results have the shape [heads, tokens, width] of the owned side."""
     heads, tokens, dim = inputs.queries[0].shape
@@ -70,52 +80,68 @@ def sweep(work: Pass, tiling: Tiling, inputs: Inputs, mask: Comparisons) -> Sequ
     entries, count = _list_tiles(tiles if work.owns_queries else tiles.transposed(), tiling)
 
     # The grid's axes are the owned heads, the tiles, and the query heads that add to one key head.
-    def query_block(head: Any, step: Any, part: Any, entries: Any, _: Any) -> tuple[Any, Any]:
+    def place(head: Array, step: Array, part: Array, entries: Any, _count: Any) -> _Place:
         owned, other = _blocks_of(entries[step])
-        return (head, owned) if work.owns_queries else (head * steps_per_group + part, other)
+        if work.owns_queries:
+            key_head = jax.lax.div(head, steps_per_group)
+            return _Place(query_heads=head, queries=owned, key_head=key_head, keys=other)
+        query_heads = head * steps_per_group + part
+        return _Place(query_heads=query_heads, queries=other, key_head=head, keys=owned)
 
-    def key_block(head: Any, step: Any, _: Any, entries: Any, __: Any) -> tuple[Any, Any]:
-        owned, other = _blocks_of(entries[step])
-        return (jax.lax.div(head, steps_per_group), other) if work.owns_queries else (head, owned)
+    def spec(shape: tuple[int, ...], index: Callable[[_Place], tuple[Any, ...]]) -> pl.BlockSpec:
+        return pl.BlockSpec(shape, lambda *grid: index(place(*grid)))
 
-    def tall(block: Callable[..., Any], heads: int, width: int) -> pl.BlockSpec:
-        return pl.BlockSpec((heads, tiling.tokens, width), lambda *at: (*block(*at), 0))
+    def of_queries(width: int) -> pl.BlockSpec:
+        return spec(
+            (tiling.heads, tiling.tokens, width), lambda at: (at.query_heads, at.queries, 0)
+        )
 
+    def of_keys(width: int) -> pl.BlockSpec:
+        return spec((1, tiling.tokens, width), lambda at: (at.key_head, at.keys, 0))
+
+    numbers = mask.queries.shape[1]
+    as_columns = (tiling.tokens, numbers)
+    as_rows = (numbers, tiling.tokens)
     if work.owns_queries:
         grid = (heads // tiling.heads, count, 1)
-        own_block, own_heads, all_own_heads = query_block, tiling.heads, heads
+        of_own = of_queries
+        own_heads = heads
         own_numbers, other_numbers = mask
+        number_specs = [
+            spec(as_columns, lambda at: (at.queries, 0)),
+            spec(as_rows, lambda at: (0, at.keys)),
+        ]
         vectors = [x[:, :, None] for x in inputs.vectors]
-        vector_spec = tall(query_block, tiling.heads, 1)
+        vector_spec = of_queries(1)
     else:
         grid = (kv_heads, count, steps_per_group)
-        own_block, own_heads, all_own_heads = key_block, 1, kv_heads
+        of_own = of_keys
+        own_heads = kv_heads
         other_numbers, own_numbers = mask
+        number_specs = [
+            spec(as_columns, lambda at: (at.keys, 0)),
+            spec(as_rows, lambda at: (0, at.queries)),
+        ]
         vectors = [x[:, None, :] for x in inputs.vectors]
-        vector_spec = pl.BlockSpec(
-            (tiling.heads, 1, tiling.tokens),
-            lambda *at: (query_block(*at)[0], 0, query_block(*at)[1]),
+        vector_spec = spec(
+            (tiling.heads, 1, tiling.tokens), lambda at: (at.query_heads, 0, at.queries)
         )
-    numbers = own_numbers.shape[1]
-    in_specs = [
-        Inputs(
-            queries=[tall(query_block, tiling.heads, dim) for _ in inputs.queries],
-            keys=[tall(key_block, 1, dim) for _ in inputs.keys],
-            vectors=[vector_spec for _ in vectors],
-        ),
-        pl.BlockSpec((tiling.tokens, numbers), lambda _, i, __, x, ___: (_blocks_of(x[i])[0], 0)),
-        pl.BlockSpec((numbers, tiling.tokens), lambda _, i, __, x, ___: (0, _blocks_of(x[i])[1])),
-    ]
+    input_specs = Inputs(
+        queries=[of_queries(dim) for _ in inputs.queries],
+        keys=[of_keys(dim) for _ in inputs.keys],
+        vectors=[vector_spec for _ in vectors],
+    )
+    sum_heads = own_heads // grid[0]
     call = pl.pallas_call(
         functools.partial(_kernel, work, grid[2]),
-        [jax.ShapeDtypeStruct((all_own_heads, tokens, width), x) for width, x in work.results],
+        [jax.ShapeDtypeStruct((own_heads, tokens, width), x) for width, x in work.results],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=grid,
-            in_specs=in_specs,
-            out_specs=[tall(own_block, own_heads, width) for width, _ in work.results],
+            in_specs=[input_specs, *number_specs],
+            out_specs=[of_own(width) for width, _ in work.results],
             scratch_shapes=[
-                pltpu.VMEM((own_heads, tiling.tokens, width), jnp.float32) for width, _ in work.sums
+                pltpu.VMEM((sum_heads, tiling.tokens, width), jnp.float32) for width, _ in work.sums
             ],
         ),
         compiler_params=pltpu.CompilerParams(
