@@ -118,7 +118,12 @@ def measure(work: Episodes, flags: argparse.Namespace, checkout: Path | None = N
 def waiting(flags: argparse.Namespace) -> tuple[Rows, bool]:
     """An episode's own time is taken to be its tools' alone, which is less."""
     work = Episodes(
-        groups=4, group_size=8, turns=8, prompt_tokens=20, result_tokens=10, longest_tool_seconds=1
+        groups=4,
+        group_size=8,
+        turns=8,
+        prompt_tokens=20,
+        result_tokens=10,
+        longest_tool_seconds=flags.longest_tool_seconds,
     )
     runs = {
         "Lockstep": measure(work, flags),
@@ -198,6 +203,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("benchmark", choices=benchmarks)
     add("--model", help="a folder or a hub name")
     add("--steps", type=int, default=4, help="of each run; the first is not timed")
+    add("--longest_tool_seconds", type=float, default=3, help="for `waiting`")
     add("--baseline", metavar="FOLDER", type=Path, help="for `rewriting`")
     add("--agents", nargs="+", choices=agents, default=agents, help="for `crowd`")
     flags = parser.parse_args(arguments)
