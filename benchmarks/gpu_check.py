@@ -12,6 +12,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def run(*arguments: str, env: dict[str, str], log: Path) -> str:
     """Run Python to its end, and return what it printed."""
     status = start(*arguments, env=env, log=log).wait()
     output = log.read_text(errors="replace")
-    if status or ", which is slower" in output:
+    if status or re.search("using (plain XLA|cuDNN|tiles)", output):
         raise CheckFailed(f"exit status {status}:\n{output[-3000:]}")
     return output
 
