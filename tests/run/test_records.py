@@ -28,7 +28,7 @@ train/logprob_gap_max train/updates train/skipped_updates data/epoch data/offset
 data/trained data/filtered data/failed data/pending perf/step_seconds perf/sample_seconds
 perf/update_seconds perf/tokens_per_second perf/mfu perf/compilations perf/decode_steps
 perf/decode_batch perf/cache_use perf/prefill_tokens perf/preemptions perf/wait_seconds
-train/staleness_max train/staleness_mean train/correction_clip_fraction
+perf/train_tokens train/staleness_max train/staleness_mean train/correction_clip_fraction
 """
 FIELDS = """
 sample_index draw_index epoch row_index prompt answer completion prompt_tokens tokens logprobs
