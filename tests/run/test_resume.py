@@ -118,7 +118,7 @@ def test_other_changes_are_applied_and_reported(fake_train, options, copy, tmp_p
 
 def test_a_checkpoint_opens_on_another_mesh(train, options, real_unbroken, real_copy):
     rewind(real_copy, 3)
-    run = train(devices=8, mesh__sequence=2, mesh__tensor=2, **options)
+    run = train(devices=4, mesh__sequence=2, mesh__tensor=2, **options)
     helpers.assert_same_to_rounding(run, real_unbroken)
 
 
