@@ -59,13 +59,15 @@ _project.defvjp(_project_forward, _project_backward)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _broadcast(dtype: DTypeLike, batch: tuple[int, ...], weight: Array) -> Array:
-    return jnp.broadcast_to(weight.astype(dtype), (*batch, *weight.shape))
+    repeated, _ = _broadcast_forward(dtype, batch, weight)
+    return repeated
 
 
 def _broadcast_forward(
     dtype: DTypeLike, batch: tuple[int, ...], weight: Array
 ) -> tuple[Array, None]:
-    return _broadcast(dtype, batch, weight), None
+    """A checkpoint's policy sees these plain operations, and so need not keep their result."""
+    return jnp.broadcast_to(weight.astype(dtype), (*batch, *weight.shape)), None
 
 
 def _broadcast_backward(_: DTypeLike, batch: tuple[int, ...], __: None, dy: Array) -> tuple[Array]:

@@ -36,10 +36,11 @@ def fitting_tokens(model: Model, row_tokens: int) -> int:
 
 
 def can_stack_layers(model: Model) -> bool:
-    """Whether a scan has room for a stacked copy of the layers, and their float32 gradient."""
+    """Whether a scan has room for a stacked copy of the layers, and for their gradient."""
     network = model.network
-    total_bytes = network.size * jnp.dtype(model.dtype).itemsize
-    total_bytes += network.count(network.trained) * _FLOAT32_BYTES
+    width = jnp.dtype(model.dtype).itemsize
+    gradient_width = width if model.mesh.size == 1 else _FLOAT32_BYTES
+    total_bytes = network.size * width + network.count(network.trained) * gradient_width
     stacked_bytes = total_bytes * model.mesh.shape["data"] / model.mesh.size
     return stacked_bytes <= _STACK_SHARE * device_bytes(model.mesh)
 

@@ -8,8 +8,9 @@ The gradient of picked parameters is added straight to the sums of earlier micro
 the scan hands the trained parameters on, unchanged, from turn to turn. The caller gives the sums as
 the cotangent of what was handed on, and gets the new sums as the cotangent of the parameters.
 
-Stacked and picked copies have the compute type. A layer gets the trained ones as float32, so that
-their gradient is float32, and casts them back. The compiler drops that pair of casts.
+Stacked and picked copies have the compute type. Where devices add up their gradients, a layer gets
+the trained copies as float32, so that those sums are float32, and casts them back. The compiler
+drops that pair of casts. A lone device keeps the narrow gradient, which takes half the memory.
 """
 
 import functools
@@ -122,7 +123,9 @@ class LayerScan:
         )
 
     def _to_stack(self, params: Params) -> tuple[Params, Params]:
-        """A layer's copies, and its trained parameters. Of those, only the gradient is stacked."""
+        """A layer's copies, and the parameters that stand in the stack only for their gradient."""
+        if self.mesh.size == 1:
+            return self._cast(params), {}
         trained = {name: x for name, x in params.items() if name in self.network.trained}
         return self._cast(jax.lax.stop_gradient(params)), trained
 
@@ -134,7 +137,10 @@ class LayerScan:
             return {}, handed
         params = self._pick(turn, jax.lax.stop_gradient(self._values(place.picked)))
         if handed[0]:
-            tapped, handed = _tap(turn, {name: params[name] for name in handed[0]}, handed)
+            trained = {name: params[name] for name in handed[0]}
+            if self.mesh.size > 1:
+                trained = _as_float32(trained)
+            tapped, handed = _tap(turn, trained, handed)
             params |= tapped
         return {name: self._shard(name, value) for name, value in params.items()}, handed
 
@@ -191,12 +197,12 @@ _widen.defvjp(lambda copies, _: (_as_float32(copies), None), lambda _, gradient:
 
 @jax.custom_vjp
 def _tap(turn: Array, picked: Params, layers: list[Params]) -> tuple[Params, list[Params]]:
-    """Give `picked` as float32, and tell differentiation that it is `layers[turn]`."""
-    return _as_float32(picked), layers
+    """Change nothing, but tell differentiation that `picked` is `layers[turn]`."""
+    return picked, layers
 
 
 def _tap_forward(turn: Array, picked: Params, layers: list[Params]) -> tuple[Any, Array]:
-    return (_as_float32(picked), layers), turn
+    return (picked, layers), turn
 
 
 def _tap_backward(turn: Array, cotangents: tuple[Params, list[Params]]) -> tuple[Any, ...]:
