@@ -6,20 +6,25 @@ trainer's work on packed rows, with no cache, and leave most of the sharding to 
 
 from typing import Any, Protocol
 
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxrl.distributed.mesh import Axes
 from jaxrl.kernels.attention import AttentionOptions
 from jaxrl.kernels.delta import DeltaInputs
 from jaxrl.kernels.experts import ExpertInputs
+from jaxrl.models.layers import Matrix
 
 
 class Operations(Protocol):
-    """The mixers' cores, the experts' products, and the sharding of activations."""
+    """The embeddings, the mixers' cores, the experts' products, and the sharding of activations."""
 
     @property
     def tensor_shards(self) -> int:
         """The devices of which this one sees its own slice of a parameter; 1 if it sees all."""
+
+    def embed(self, table: Matrix, ids: Array, dtype: DTypeLike) -> Float[Array, "*batch embed"]:
+        """The table's row for each id, in `dtype`."""
 
     def attend(
         self, q: Array, k: Array, v: Array, cache: Any, options: AttentionOptions

@@ -80,7 +80,7 @@ class Transformer(nnx.Module):
                 caches, and its copies of the parameters are too slow for decoding or CPUs.
         """
         spec = self.spec
-        x = self.embed_tokens.embed(tokens).astype(dtype)
+        x = operations.embed(self.embed_tokens, tokens, dtype)
         if spec.family.scales_embeddings:
             x *= spec.hidden_size**0.5
         embeddings = self._embed_for_layers(tokens, x, operations)
@@ -128,10 +128,9 @@ class Transformer(nnx.Module):
         if not size:
             return [None] * len(self.layers)
         shape = (*tokens.shape, len(self.layers), size)
-        own = self.embed_tokens_per_layer.embed(tokens).astype(x.dtype) * size**0.5
+        own = operations.embed(self.embed_tokens_per_layer, tokens, x.dtype) * size**0.5
         projected = self.per_layer_model_projection.matmul(x) * x.shape[-1] ** -0.5
-        # Otherwise the compiler shards these as it does the weights, and then gathers all rows.
-        own = operations.constrain(own, ("batch", "tokens", None))
+        # Otherwise the compiler shards this as it does the weights, and then gathers all rows.
         projected = operations.constrain(projected, ("batch", "tokens", None))
         both = own.reshape(shape) + self.per_layer_projection_norm(projected.reshape(shape))
         return list(jnp.unstack(both * 2**-0.5, axis=-2))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from jaxrl.distributed.mesh import Axes
@@ -12,6 +13,7 @@ from jaxrl.kernels.attention import AttentionOptions
 from jaxrl.kernels.delta import DeltaInputs
 from jaxrl.kernels.experts import ExpertInputs, ExpertKernel
 from jaxrl.kernels.paged import PagedAttention
+from jaxrl.models.layers import Matrix
 from jaxrl.models.spec import ModelSpec
 from jaxrl.sampler.attention import PagedLayers, attend
 from jaxrl.sampler.recurrence import DecodingLayer, ExtendingLayer
@@ -47,6 +49,9 @@ class SamplerOperations:
     tensor_shards: int
     is_live: Bool[Array, " batch"]
     """False for padding and idle rows."""
+
+    def embed(self, table: Matrix, ids: Array, dtype: DTypeLike) -> Array:
+        return table.embed(ids).astype(dtype)
 
     def attend(
         self, q: Array, k: Array, v: Array, cache: Any, options: AttentionOptions

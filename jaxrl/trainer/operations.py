@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxrl.distributed.mesh import Axes, constrain, platform, row_devices, sharding
@@ -20,8 +21,10 @@ from jaxrl.kernels.backends import Kernels
 from jaxrl.kernels.delta import DeltaInputs
 from jaxrl.kernels.experts import ExpertInputs
 from jaxrl.kernels.xla.packed_delta import Ancestry, Chunking, packed_delta
+from jaxrl.models.layers import Matrix
 from jaxrl.models.spec import ModelSpec
 from jaxrl.trainer.batch import MicroBatch
+from jaxrl.trainer.embedding import sharded_embeddings
 from jaxrl.trainer.experts import sharded_experts
 from jaxrl.trainer.sizes import BatchShape
 
@@ -40,6 +43,9 @@ class TrainerOperations:
     shape: BatchShape
     batch: MicroBatch
     tensor_shards: int = 1
+
+    def embed(self, table: Matrix, ids: Array, dtype: DTypeLike) -> Array:
+        return sharded_embeddings(self.mesh, table.weight[...], ids, dtype)
 
     def attend(
         self, q: Array, k: Array, v: Array, cache: None, options: AttentionOptions

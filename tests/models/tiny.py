@@ -176,6 +176,9 @@ class PlainOperations:
 
     tensor_shards = 1
 
+    def embed(self, table, ids, dtype):
+        return table.weight[...][ids].astype(dtype)
+
     def attend(self, q, k, v, cache, options):
         k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
         scores = jnp.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[-1])

@@ -67,11 +67,8 @@ def test_gradients_are_summed_in_float32_and_weights_are_gathered_in_bfloat16(
         sum(math.prod(x.shape) for x in summed) >= model.network.count(model.network.trained) / 64
     )
     matrices = [x for x in exchanged(text, "all-gather") if EMBED in x.shape]
-    # Embeddings are looked up in float32. The compiler gathers their table only if it is tiny.
-    specs = model.network.param_specs
-    stay_float32 = [
-        sorted(x.shape) for name, x in specs.items() if x.keeps_float32 or "embed_tokens" in name
-    ]
+    specs = model.network.param_specs.values()
+    stay_float32 = [sorted(x.shape) for x in specs if x.keeps_float32]
     assert matrices
     assert [x for x in matrices if x.dtype != "bf16" and sorted(x.shape) not in stay_float32] == []
 
