@@ -211,10 +211,14 @@ class ModelRunner:
             with true_precision(self.mesh, self._dtype):
                 return per_device(*arguments)
 
-        options = {}
-        if self._network.lora and platform(self.mesh) == "gpu":
+        options: dict[str, Any] = {}
+        on_gpu = platform(self.mesh) == "gpu"
+        if on_gpu and self._network.lora:
             # To merge a matrix's product with its adapter's, XLA would copy both in every step.
             options["xla_gpu_dot_merger_threshold_mb"] = 0
+        if on_gpu and function == self._decode:
+            # The pool fills the memory on purpose. XLA would repeat work to free some, in vain.
+            options["xla_disable_hlo_passes"] = "rematerialization"
         return jax.jit(
             precise, out_shardings=(state, results), donate_argnums=1, compiler_options=options
         )

@@ -89,6 +89,7 @@ def test_the_30b_config_fits_and_its_experts_run_only_in_the_grouped_kernel():
 def test_the_hybrid_config_fits():
     described = compile_and_describe(*plan(HYBRID))
     assert described["memory_bytes"]["sampling"]["recurrent_states"] > 0
+    assert described["decode"]["bytes_moved"] < 1.35 * described["decode"]["bytes_needed"]
     assert "attention by Mosaic GPU for training, Mosaic GPU for sampling" in described["layout"]
 
 
