@@ -1,13 +1,13 @@
 """Turn a trajectory into the sequences that the trainer reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxrl.trainer.routes import JoinedRoutes
 from jaxrl.trainer.sequence import Tokens, TrainSequence
-from jaxrl.types import Trajectory, Turn, route_parts
+from jaxrl.types import Trajectory, Turn, route_parts, shared_length
 
 
 def train_sequences(
@@ -31,9 +31,9 @@ def train_sequences(
     sequences = []
     start = 0
     turns_so_far: list[Turn] = []
-    for turns in _unbroken_runs(trajectory.turns):
+    runs = _unbroken_runs(trajectory.turns)
+    for turns, prompt in zip(runs, _prompt_arrays(runs), strict=True):
         turns_so_far += turns
-        prompt = turns[0].prompt_tokens
         tokens = np.array(turns[-1].sequence[len(prompt) :], np.int32)
         loss_mask = np.zeros(len(tokens), bool)
         for turn in turns:
@@ -62,6 +62,18 @@ def _unbroken_runs(turns: Sequence[Turn]) -> list[list[Turn]]:
             runs.append([])
         runs[-1].append(turn)
     return runs
+
+
+def _prompt_arrays(runs: Sequence[Sequence[Turn]]) -> Iterator[np.ndarray]:
+    """Each run's prompt. Converting a list is slow, so what the one before has is copied."""
+    earlier: list[int] = []
+    array = np.zeros(0, np.int32)
+    for turns in runs:
+        prompt = turns[0].prompt_tokens
+        shared = shared_length(earlier, prompt)
+        array = np.concatenate([array[:shared], np.array(prompt[shared:], np.int32)])
+        earlier = prompt
+        yield array
 
 
 def _spread(values: Any, span: slice, loss_mask: np.ndarray) -> Any:

@@ -8,6 +8,7 @@ import pytest
 
 from jaxrl.algorithms.minibatch import split_minibatches
 from jaxrl.algorithms.policy_gradient import PolicyLoss
+from jaxrl.algorithms.sequences import train_sequences
 from jaxrl.trainer.forest import Forest
 from jaxrl.trainer.sequence import TrainSequence, field_types
 from jaxrl.types import Turn
@@ -144,3 +145,11 @@ def test_turns_share_a_sequence_until_one_rewrites_the_past_and_only_they_have_a
     assert targets(batch).tolist() == [4, 2, 6, 2, 8, 2]
     assert field(batch, "sampled_logprobs").tolist() == [0, 1, 2, 3, 4, 5]
     assert loss_weights(batch).sum() == pytest.approx(1)
+
+
+def test_an_episodes_prompts_become_arrays_once_however_its_history_changes():
+    prompts = [[1, 3], [1, 3, 9, 5], [1, 3, 9], [7, 3, 9, 5], [7, 3, 9, 5]]
+    turns = tuple(Turn(prompt, [2]) for prompt in prompts)
+    sequences = train_sequences(prompts[0], replace(trajectory(tokens=[2] * 5), turns=turns), {})
+    assert [sequence.prompt_tokens.tolist() for sequence in sequences] == prompts
+    assert all(sequence.prompt_tokens.dtype == np.int32 for sequence in sequences)
