@@ -36,6 +36,8 @@ def sum_other_sequences(
         _set_sums(samples, "other_tokens", [np.ones(len(logprobs)) for logprobs in now])
     if settings.correction != "none" and settings.correction_level == "sequence":
         only_stale = settings.correction == "truncate_carried"
+        if only_stale and not any(sequence.fields["is_stale"].any() for sequence in sequences):
+            return
         gaps = []
         for sequence, logprobs in zip(
             sequences, old if has_moved else trainer.forward(sequences), strict=True

@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrl.algorithms.minibatch import split_minibatches
+from jaxrl.algorithms.split_samples import sum_other_sequences
 from jaxrl.types import Turn
 from tests import helpers
 from tests.trainer import support
@@ -80,3 +83,16 @@ def test_the_ratio_and_the_correction_are_those_of_the_whole_episode(budget, cor
     for update in updates:
         assert len(update.batch_shapes) == (3 if budget else 1)
         support.assert_same_gradient(update.gradient, gradient(update.params, start))
+
+
+def test_a_correction_of_carried_tokens_takes_no_forward_pass_if_there_are_none():
+    config = helpers.config(
+        algorithm__correction="truncate_carried", algorithm__correction_level="sequence"
+    )
+    groups = [helpers.group([dataclasses.replace(x, advantage=1.0) for x in EPISODES])]
+    (minibatch,) = split_minibatches(groups, config, version=-1, keep_all=True)
+    assert len(minibatch.split_samples) == 2
+    trainer = mock.Mock()
+    sum_other_sequences(minibatch.split_samples, trainer, config.algorithm)
+    trainer.forward.assert_not_called()
+    assert {sequence.fields["other_gap"] for sequence in minibatch.sequences} == {0}
