@@ -290,3 +290,12 @@ def test_each_layer_that_cudnn_can_run_lowers_to_it_forward_and_backward(
     traced = gradient.trace(q, k, k, packed([[], []], 256)[0])
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert set(re.findall(r"__cudnn\$(\w+)", text)) == calls
+
+
+def test_a_cpu_skips_tiles_in_a_row_of_any_width():
+    assert_equals_one_causal_row_per_path(cpu_tiled_attention, forests(515), 515, (2, 1), 8, PLAIN)
+    mask, _ = packed([leaves(5)], 515)
+    x = normal(0, 1, 515, 1, 8)
+    assert "515,515" not in str(
+        jax.make_jaxpr(lambda x: cpu_tiled_attention(x, x, x, mask, PLAIN))(x)
+    )

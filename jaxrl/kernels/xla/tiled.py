@@ -40,9 +40,8 @@ class _TileMask(NamedTuple):
 def cpu_tiled_attention(
     q: Array, k: Array, v: Array, mask: TreeMask, options: AttentionOptions
 ) -> Float[Array, "rows tokens heads dim"]:
-    """The packed kernel for CPUs. Rows that are short, or not whole tiles, go to the reference."""
-    tokens = q.shape[1]
-    if tokens % _CPU_TILE or tokens < _FEWEST_TOKENS:
+    """The packed kernel for CPUs. Short rows go to the reference."""
+    if q.shape[1] < _FEWEST_TOKENS:
         return packed_attention(q, k, v, mask, options)
     return tiled_attention(q, k, v, mask, options, _CPU_TILE)
 
