@@ -69,6 +69,8 @@ class Kernels:
     """The kernel for the experts, in both the trainer and the sampler."""
     checked_row_tokens: tuple[int, ...] = (512,)
     """Rows that between them take every path of the trainer's kernel, for the start-up check."""
+    wide_row_tokens: int = 2**30
+    """The trainer widens a row up to this at most, so that its kernel surely takes it."""
 
     def __str__(self) -> str:
         attention = f"{self.packed_name} for training, {self.paged.name} for sampling"
@@ -139,13 +141,14 @@ def choose_kernels(device: Any, shapes: KernelShapes) -> Kernels:
         paged=_choose_paged(device, shapes), experts_name=experts_name, experts=experts
     )
     if device.platform == "tpu":
-        from jaxrl.kernels.tpu.attention import SHORT_ROW, tpu_packed_attention
+        from jaxrl.kernels.tpu.attention import SHORT_ROW, tpu_packed_attention, wide_row_tokens
 
         return replace(
             kernels,
             packed_name="Pallas",
             packed_attention=tpu_packed_attention,
             checked_row_tokens=(_CHECKED_TOKENS, SHORT_ROW + _CHECKED_TOKENS),
+            wide_row_tokens=wide_row_tokens(max(shapes.head_dims, default=0)),
         )
     if device.platform == "gpu":
         return _with_gpu_training(kernels, device, shapes)

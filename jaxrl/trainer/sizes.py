@@ -124,7 +124,8 @@ class BatchSizer:
         """One row that holds the longest prefix several times, if that has more than `shape`."""
         prefix = demand.longest_positions if demand.branches else demand.usual_prompt_tokens
         of_shard = math.ceil(demand.groups / batch_shards(self._model.mesh)) * demand.group_tokens
-        wanted = round_up(min(_ROW_OVER_PREFIX * prefix, of_shard), 128)
+        of_kernel = self._model.kernels.wide_row_tokens
+        wanted = round_up(min(_ROW_OVER_PREFIX * prefix, of_shard, of_kernel), 128)
         row = min(wanted, self._budget or fitting_tokens(self._model, wanted)) // 128 * 128
         row = self._splittable(row)
         return replace(shape, row_tokens=row, rows_per_shard=1) if row > shape.tokens else shape

@@ -1,18 +1,25 @@
 """An update's shape follows the samples that it has, and not `rollout.max_new_tokens`."""
 
 import dataclasses
+import functools
 import json
 import logging
 import shutil
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
 from jaxrl.algorithms.minibatch import split_minibatches
+from jaxrl.kernels.attention import AttentionOptions, TreeMask
+from jaxrl.kernels.backends import choose_kernels
+from jaxrl.kernels.shapes import Heads, KernelShapes
 from jaxrl.storage.paths import locate
 from jaxrl.trainer.memory import fitting_tokens
 from jaxrl.trainer.passes import PackedSequences
 from jaxrl.trainer.sequence import TrainSequence, check_sequences
+from jaxrl.trainer.sizes import BatchDemand, BatchSizer
 from jaxrl.types import Turn, shared_length
 from tests import helpers
 from tests.models import tiny
@@ -184,3 +191,27 @@ def test_flops_count_the_active_experts_and_the_recurrence(tmp_path):
     weights = 2 * 2 * (embed + 4)
     recurrence = 3 * 4 * 6
     assert flops("qwen3_5", linear_key_head_dim=9) - flops("qwen3_5") == 2 * (weights + recurrence)
+
+
+@pytest.mark.parametrize("dim", [128, 512])
+def test_rows_are_not_widened_beyond_what_a_tpus_kernel_takes(make, monkeypatch, dim):
+    model = make(8)[0].model
+    shapes = KernelShapes("bfloat16", (Heads(query_group=1, dim=dim),))
+    model.kernels = choose_kernels(SimpleNamespace(platform="tpu"), shapes)
+    monkeypatch.setattr("jaxrl.trainer.sizes.platform", lambda _: "tpu")
+    monkeypatch.setattr("jaxrl.trainer.sizes.fitting_tokens", lambda *_: 2**30)
+    demand = BatchDemand(
+        groups=8,
+        group_size=8,
+        usual_prompt_tokens=1000,
+        longest_prompt_tokens=1000,
+        response_tokens=64_000,
+        branches=True,
+    )
+    row = BatchSizer(model, demand, budget=None).expected_shapes[-1].row_tokens
+    assert row > 2 * demand.longest_positions
+    heads = jax.ShapeDtypeStruct((1, row, 1, dim), "bfloat16")
+    numbers = jax.ShapeDtypeStruct((1, row), "int32")
+    attend = functools.partial(model.kernels.packed_attention, options=AttentionOptions())
+    output = jax.eval_shape(attend, heads, heads, heads, TreeMask(numbers, numbers))
+    assert output.shape == heads.shape

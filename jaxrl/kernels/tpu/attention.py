@@ -41,6 +41,11 @@ def choose_tiling(row_tokens: int, query_group: int, dim: int) -> Tiling:
     return Tiling(tokens=_LANES if row_tokens <= _LANES else 256, heads=heads)
 
 
+def wide_row_tokens(dim: int) -> int:
+    """A round width of row whose list of tiles still fits into scalar memory."""
+    return 2**18 if dim <= _WIDE_HEAD else 2**17
+
+
 def tpu_packed_attention(
     q: Array,
     k: Array,
