@@ -9,7 +9,7 @@ from jaxrl.distributed.chips import CHIPS
 from jaxrl.distributed.mesh import batch_shards, device_bytes, platform, sequence_shards
 from jaxrl.plan.collectives import Collective, find_collectives
 from jaxrl.plan.decoding import expected_step, expert_matrices
-from jaxrl.plan.programs import Compiled, plan_phases
+from jaxrl.plan.programs import WIDEST, Compiled, plan_phases
 from jaxrl.plan.traffic import open_loops, step_bytes
 from jaxrl.plan.workload import Workload
 from jaxrl.run.describe import describe_layout, describe_micro_batch
@@ -28,7 +28,7 @@ class PodPlan:
         self._workload = workload
         self._config = workload.config
         self._model = self.engine.trainer.model
-        self._shape = self.engine.trainer.sizer.expected_shapes[-1]
+        self._shape = self.engine.trainer.sizer.full_length_shape
         self._chip = CHIPS[devices[0].device_kind]
         self._hbm_bytes = device_bytes(self._model.mesh)
 
@@ -151,6 +151,8 @@ class PodPlan:
         chunks = math.ceil(predictions / shape.head_chunk_tokens)
         per_update = []
         for label, compiled in self.compiled["update"].items():
+            if label.startswith(WIDEST):
+                continue
             calls = 1 if label in ("norm", "optimizer") else micro_batches
             for found in find_collectives(compiled.text, chunks, USUAL_ROUNDS):
                 per_update.append(found._replace(times=found.times * calls))

@@ -14,6 +14,9 @@ from jaxrl.run.build import Engine, loss_trainer
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.trainer.trainer import Trainer
 
+WIDEST = "widest"
+"""Begins the label of a program that is compiled only for its memory, as it need not run."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Compiled:
@@ -69,7 +72,7 @@ def plan_phases(workload: Workload, engine: Engine) -> dict[str, Phase]:
     phases["update"] = _update(workload, engine)
     evaluator = loss_trainer(workload.config, engine.trainer.model, workload.eval_lengths)
     if evaluator:
-        phases["evaluation"] = Phase(held=engine.held_bytes, programs={"loss": _forward(evaluator)})
+        phases["evaluation"] = Phase(held=engine.held_bytes, programs=_forward("loss", evaluator))
     return phases
 
 
@@ -85,7 +88,7 @@ def _sampling(engine: Engine, sampler: Sampler, expected_width: int) -> Phase:
         "decode": programs[f"decode_{expected_width}"],
     }
     if expected_width < sampler.sizes.slots:
-        chosen["widest decode"] = programs[f"decode_{sampler.sizes.slots}"]
+        chosen[f"{WIDEST} decode"] = programs[f"decode_{sampler.sizes.slots}"]
     planned = {name: PlannedProgram(program) for name, program in chosen.items()}
     if "cast" in programs:  # The cast ends before the cache exists, and so has its room.
         planned["cast"] = PlannedProgram(programs["cast"], free_room=arrays)
@@ -95,17 +98,26 @@ def _sampling(engine: Engine, sampler: Sampler, expected_width: int) -> Phase:
 
 def _update(workload: Workload, engine: Engine) -> Phase:
     trainer = engine.trainer
-    programs = trainer.programs(trainer.sizer.expected_shapes[-1], engine.algorithm.loss)
+    loss = engine.algorithm.loss
+    usual = trainer.sizer.full_length_shape
+    widest = trainer.sizer.expected_shapes[-1]
+    programs = trainer.programs(usual, loss)
+    if widest != usual:
+        programs[f"{WIDEST} gradient"] = trainer.programs(widest, loss)["gradient"]
     planned = {name: PlannedProgram(program) for name, program in programs.items()}
     if engine.sampler and workload.config.optimizer.minibatches_per_step > 1:
-        planned["reference"] = _forward(trainer)  # The old policy has the reference's program.
-    planned |= {role: _forward(frozen) for role, frozen in engine.algorithm.frozen_models.items()}
+        planned |= _forward("reference", trainer)  # The old policy has the reference's program.
+    for role, frozen in engine.algorithm.frozen_models.items():
+        planned |= _forward(role, frozen)
     gradients = bytes_per_device(trainer.model.abstract_trained)
     return Phase(held=engine.held_bytes | {"gradients": gradients}, programs=planned)
 
 
-def _forward(trainer: Trainer) -> PlannedProgram:
-    return PlannedProgram(trainer.programs(trainer.sizer.expected_shapes[-1])["forward"])
+def _forward(label: str, trainer: Trainer) -> dict[str, PlannedProgram]:
+    shapes = {label: trainer.sizer.full_length_shape}
+    if trainer.sizer.expected_shapes[-1] != shapes[label]:
+        shapes[f"{WIDEST} {label}"] = trainer.sizer.expected_shapes[-1]
+    return {name: PlannedProgram(trainer.programs(x)["forward"]) for name, x in shapes.items()}
 
 
 def _needed_bytes(message: str) -> int:

@@ -32,7 +32,8 @@ def _topology_lines(plan: Mapping[str, Any]) -> Iterator[str]:
     if plan["sampler"]:
         yield from _sampler_lines(plan["sampler"], plan["decode"])
     batch = plan["micro_batch"]
-    yield f"a micro-batch has {batch['rows_per_shard']} x {batch['row_tokens']} tokens per shard\n"
+    size = f"{batch['rows_per_shard']} x {batch['row_tokens']}"
+    yield f"a micro-batch has up to {size} tokens per shard\n"
     yield from _memory_lines(plan["memory_bytes"])
     verdict = "fits" if plan["fits"] else "does not fit"
     yield f"peak {_gib(plan['peak_bytes'])} of {_gib(plan['hbm_bytes'])} GiB: {verdict}"

@@ -84,6 +84,12 @@ class BatchSizer:
         self.expected_shapes = self._shapes_for(demand) if demand else []
         """The shapes for the demand, smallest first. None has more tokens than the last."""
 
+    @property
+    def full_length_shape(self) -> BatchShape:
+        """The usual shape for the longest sequences. The last expected shape may be wider."""
+        longest = self.expected_shapes[-1].longest_sample
+        return next(shape for shape in self.expected_shapes if shape.longest_sample == longest)
+
     def shapes_for(self, sequences: Sequence[CheckedSequence]) -> list[BatchShape]:
         """The usual shape for these sequences, and then the wider ones that there is memory for."""
         longest = max(sequence.positions for sequence in sequences)

@@ -5,11 +5,13 @@ import jax
 import numpy as np
 import pytest
 
+import jaxrl
 from jaxrl.cli import main
 from jaxrl.config.parse import parse
 from jaxrl.errors import InputError
 from jaxrl.plan.collectives import find_collectives
-from jaxrl.plan.programs import plan_phases
+from jaxrl.plan.pod import PodPlan
+from jaxrl.plan.programs import Compiled, plan_phases
 from jaxrl.plan.topology import parse_topology
 from jaxrl.plan.workload import Workload
 from tests import helpers
@@ -176,6 +178,28 @@ def test_the_plan_compiles_the_very_programs_that_train_runs(train, tmp_path, op
     # The rest make arrays that the plan counts, time this CPU's peak, or serve a checkpoint.
     makers = {"_initial", "init_fn", "_leave_unwritten", "zero_gradients", "_summed_loss"}
     assert others <= makers | {"matmul", "slice", "_sum_of_bits"}
+
+
+def test_widened_rows_count_for_the_memory_and_usual_ones_for_the_collectives(monkeypatch):
+    changes = {"rollout.max_context_tokens": 128, "rollout.prompts_per_step": 64}
+    changes |= {"rollout.samples_per_prompt": 2, "algorithm.kl_weight": 0.1}
+    workload = Workload(jaxrl.load_config(f"{ROOT}/configs/lookup.py", changes))
+    monkeypatch.setattr("jaxrl.plan.pod.CHIPS", {"cpu": None})
+    pod = PodPlan(workload, jax.devices()[:1])
+    programs = pod.phases["update"].programs
+    for label in ("gradient", "reference"):
+        usual = programs[label].program.arguments[0]
+        assert programs[f"widest {label}"].program.arguments[0].tokens > usual.tokens
+
+    split = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:4], ("d",)), jax.P("d"))
+    text = jax.jit(lambda x: x.sum(), in_shardings=split).lower(np.ones(4)).compile().as_text()
+    compiled = Compiled(text=text, temporary_bytes=0, code_bytes=0)
+    pod.compiled["update"] = {"gradient": compiled, "widest gradient": compiled}
+    collectives = pod._collectives()
+    samples = 64 * workload.config.rollout.samples_per_prompt
+    micro_batches = collectives["micro_batches_per_update"]
+    assert micro_batches * usual.tokens >= samples * workload.limits.response_tokens
+    assert collectives["per_update"]["all-reduce"]["count"] == micro_batches
 
 
 def test_collectives_are_counted_through_loops():
