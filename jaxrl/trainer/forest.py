@@ -42,6 +42,8 @@ class Forest:
         """For each sequence, the first position that no earlier sequence shares."""
         self.positions = 0
         """How many distinct prefixes there are."""
+        self._path = [self.root]
+        """The nodes of the latest sequence."""
         for index in range(len(sequences)) if indices is None else indices:
             if sequences[index].prediction_count:
                 self._insert(index)
@@ -55,7 +57,7 @@ class Forest:
 
     def _insert(self, index: int) -> None:
         sequence = self.sequences[index]
-        node = self.root
+        node = self._back_up(sequence)
         first_own = sequence.positions
         while node.end < sequence.positions:
             key = sequence.key_at(node.end)
@@ -68,10 +70,27 @@ class Forest:
                 fork = sequence.first_difference(other, child.start, child.end)
                 child = self._split(child, fork) if fork < child.end else child
             node.children[key] = child
+            self._path.append(child)
             node = child
         node.endings.append(index)
         self.first_own[index] = first_own
         self.positions += sequence.positions - first_own
+
+    def _back_up(self, sequence: CheckedSequence) -> Node:
+        """Go back along the latest sequence to a node that this one has too.
+
+        That spares each turn of an episode the walk through all its history. Routes are quicker to
+        compare node by node, so with them the walk starts at the root.
+        """
+        end = self._path[-1].end
+        shared = 0
+        if end and sequence.routes is None:
+            latest = self.sequences[self._path[-1].sequence]
+            if latest.routes is None:
+                shared = sequence.first_difference(latest, 0, end)
+        while self._path[-1].end > shared:
+            self._path.pop()
+        return self._path[-1]
 
     def _split(self, node: Node, fork: int) -> Node:
         """Cut a node in two before the position `fork`, and return the upper part."""

@@ -69,7 +69,7 @@ class CheckedSequence:
         return self.read_tokens.item(position), routes
 
     def first_difference(self, other: "CheckedSequence", start: int, end: int) -> int:
-        """Where this sequence ends or leaves the other, or `end`. They must agree at `start`."""
+        """Where this sequence ends or leaves the other, or `end`. Both have routes, or none."""
         span = slice(start, min(end, self.positions))
         differs = self.read_tokens[span] != other.read_tokens[span]
         if self.routes is not None and other.routes is not None:
