@@ -15,9 +15,9 @@ from reasoning_gym.utils import extract_answer
 import jaxrl
 
 TASK = "chain_sum"
-OPTIONS = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 2}
+OPTIONS = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 1}
 ENTRIES = 1000
-EVAL_ROWS = 100
+EVAL_ROWS = 50
 
 DATASET = reasoning_gym.create_dataset(TASK, size=ENTRIES, seed=0, **OPTIONS)
 
@@ -32,8 +32,9 @@ def make_rows() -> list[dict[str, Any]]:
 
 
 def verified(sample: jaxrl.Sample) -> float:
-    """The task's own score for the text in `<answer>` tags, or else for the whole response."""
-    answer = extract_answer(sample.completion) or sample.completion.strip()
+    """The task's own score for the text in `<answer>` tags, or else for the last word."""
+    words = sample.completion.split() or [""]
+    answer = extract_answer(sample.completion) or words[-1].rstrip(".")
     return DATASET.score_answer(answer, json.loads(sample.row["entry"]))
 
 
@@ -43,11 +44,12 @@ def get_config() -> Any:
     config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.data.train = rows[EVAL_ROWS:]
     config.data.eval = rows[:EVAL_ROWS]
+    config.data.prompt_template = "{prompt} ? Number only."
     config.rollout.prompts_per_step = 8
     config.rollout.samples_per_prompt = 8
-    config.rollout.max_new_tokens = 12
+    config.rollout.max_new_tokens = 10
     config.reward.functions = [f"{__file__}:verified"]
     config.optimizer.learning_rate = 1e-5
-    config.run.max_steps = 30
+    config.run.max_steps = 20
     config.eval.every_steps = 10
     return config

@@ -20,7 +20,11 @@ def test_the_reward_is_one_for_the_sum_and_no_held_out_question_is_trained_on():
     assert len({row["prompt"] for row in rows}) == len(rows) > 2 * example["EVAL_ROWS"]
     for row in rows[:20]:
         total = sum(map(int, re.findall(r"-?\d+", row["prompt"].replace("- ", "-"))))
-        for text, expected in {f" {total}\n": 1, f"So <answer>{total}</answer>": 1, "": 0}.items():
+        for text, expected in {
+            f"It is {total}.": 1,
+            f"<answer>{total}</answer> 7": 1,
+            "": 0,
+        }.items():
             assert example["verified"](jaxrl.Sample(completion=text, row=row)) == expected
 
 
@@ -32,4 +36,4 @@ def test_the_example_trains_a_tiny_model_with_no_download(tmp_path):
     run = helpers.Folder(tmp_path)
     tiny_calls.assert_trained(run, steps=2)
     assert run.column("reward/unscored") == [0, 0]
-    assert [evaluation["eval/prompts"] for evaluation in run.evaluations] == [100, 100]
+    assert [evaluation["eval/prompts"] for evaluation in run.evaluations] == [50, 50]
