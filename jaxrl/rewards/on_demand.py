@@ -82,7 +82,12 @@ class OnDemandRewards:
 
     def close(self) -> None:
         """Close the pool now, or as soon as it has started."""
-        self._pool.add_done_callback(lambda pool: pool.exception() or pool.result().close())
+
+        def close_pool(started: Future[RewardPool]) -> None:
+            if started.exception() is None:
+                started.result().close()
+
+        self._pool.add_done_callback(close_pool)
 
     def _submission(self, sample: Sample, prompt: Prompt, tokenizer: Tokenizer) -> Submission:
         text = sample.completion
