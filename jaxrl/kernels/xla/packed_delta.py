@@ -227,43 +227,50 @@ def _run_block(
     is_past = _is_past(links.subtree_end)
     total = _exact_einsum("cij,chj->chi", is_past, by_head(block.log_decay, heads)[..., 0])
     between = decays_between(total, is_past[:, None])
-    inverse = invert_unit_lower(strength * between * by_value_head(k @ k.mT))
-    scores = between * by_value_head(q @ k.mT)
+    inverse = invert_unit_lower(strength * between * by_value_head(_dots(k, k)))
+    scores = between * by_value_head(_dots(q, k))
 
-    # What is left of each slot's state at each token. Then, for each slot at the chunk's end, what
-    # it holds of each slot's state and of each token's change.
-    left = [jnp.exp(total) * reads[:, None] for reads in links.reads.swapaxes(0, 1)]
+    # At the chunk's end, a slot holds a share of one slot's state, and of each token's change.
+    sources = (links.writes[:, :, None] & links.reads[:, None]).any(axis=-1)
+    sources |= jnp.eye(len(states), dtype=bool) & ~links.writes.any(axis=-1, keepdims=True)
     kept = []
     written = []
-    for slot, writes in enumerate(links.writes.swapaxes(0, 1)):
-        shares = [(writes[:, None] * share).sum(axis=-1) for share in left]
-        shares[slot] += ~writes.any(axis=-1, keepdims=True)
-        kept.append(shares)
-        to_end = (writes[:, None] * total).sum(axis=-1, keepdims=True) - total
+    for writes in links.writes.swapaxes(0, 1):
+        at_end = (writes[:, None] * total).sum(axis=-1, keepdims=True)
         is_written = (writes[..., None] & is_past).any(axis=-2)
-        written.append(jnp.exp(jnp.where(is_written[:, None], to_end, -jnp.inf)))
-
-    def read(x: Array, left: list[Array], states: States) -> Array:
-        parts = [
-            share[..., None] * (x @ state.mT) for share, state in zip(left, states, strict=True)
-        ]
-        return functools.reduce(jnp.add, parts)
+        kept.append(jnp.exp(at_end))
+        written.append(jnp.exp(jnp.where(is_written[:, None], at_end - total, -jnp.inf)))
 
     def step(states: States, chunk: Any) -> Any:
-        k, v, strength, inverse, left, kept, written = chunk
-        changes = inverse @ (strength * (v - read(k, left, states)))
-        after = []
-        for shares, weights in zip(kept, written, strict=True):
-            old = (
-                share[:, None, None] * state for share, state in zip(shares, states, strict=True)
-            )
-            after.append(sum(old, (weights[..., None] * changes).mT @ k))
-        return after, (states, changes)
+        q, k, v, strength, inverse, left, reads, sources, kept, written = chunk
+        readers = jnp.concatenate([q, k], axis=1)
+        read = _choose(jnp.tile(reads, 2)[..., None], [_dots(readers, state) for state in states])
+        from_q, from_k = jnp.split(read, 2, axis=1)
+        changes = inverse @ (strength * (v - left * from_k))
+        after = [
+            share[..., None] * _choose(source, states)
+            + jnp.einsum("htv,htk->hvk", weights[..., None] * changes, k)
+            for source, share, weights in zip(sources, kept, written, strict=True)
+        ]
+        return after, (left * from_q, changes)
 
-    by_chunk = (by_value_head(k), by_head(v, heads), strength, inverse, left, kept, written)
-    states, (starts, changes) = jax.lax.scan(step, states, by_chunk)
-    outputs = read(by_value_head(q), left, starts) + scores @ changes
+    left = jnp.exp(total)[..., None]  # what is left at each token of the state that it reads
+    vectors = (by_value_head(q), by_value_head(k), by_head(v, heads))
+    by_chunk = (*vectors, strength, inverse, left, links.reads, sources, kept, written)
+    states, (from_states, changes) = jax.lax.scan(step, states, by_chunk)
+    outputs = from_states + scores @ changes
     return states, outputs.swapaxes(1, 2).astype(block.mixed.dtype)
+
+
+def _dots(a: Array, b: Array) -> Array:
+    """`a @ b.mT`, for which XLA:CPU would copy `b`."""
+    return jnp.einsum("...ik,...jk->...ij", a, b)
+
+
+def _choose(is_chosen: Bool[Array, "slots ..."], by_slot: list[Array]) -> Array:
+    """The chosen slot's values, or zeros where none is chosen."""
+    parts = [jnp.where(flag, x, 0) for flag, x in zip(is_chosen, by_slot, strict=True)]
+    return functools.reduce(jnp.add, parts)
 
 
 # This does what `jax.checkpoint` does, which the policy of an outer checkpoint would overrule.
