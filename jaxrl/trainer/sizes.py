@@ -24,6 +24,8 @@ from jaxrl.trainer.sequence import CheckedSequence
 _SHORTEST_LIMIT = 256
 _LIMIT_GROWTH = 4
 _ROWS_PER_EXPERT = 128
+_CPU_SLOTS = 3
+"""A CPU pays dearly for each state, and its rows seldom hold more than one group."""
 _ROW_OVER_PREFIX = 8
 """In a row this many times as long as a prefix, repeating the prefix adds little."""
 
@@ -109,7 +111,7 @@ class BatchSizer:
 
     def with_levels(self, shape: BatchShape, levels: int) -> BatchShape:
         """The shape, with states enough for a forest of so many levels."""
-        if self._model.spec.delta_net is None:
+        if self._model.spec.delta_net is None or levels <= shape.state_slots:
             return shape
         return replace(shape, state_slots=round_up(levels, USUAL_SLOTS))
 
@@ -179,6 +181,7 @@ class BatchSizer:
             head_chunk_tokens=head_chunk,
             scan_layers=not on_cpu,
             stack_layers=not on_cpu and can_stack_layers(self._model),
+            state_slots=_CPU_SLOTS if on_cpu else USUAL_SLOTS,
         )
 
     def _splittable(self, row_tokens: int) -> int:
