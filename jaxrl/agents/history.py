@@ -122,6 +122,7 @@ class TokenHistory:
             decode=self._tokenizer.decode,
             opened_thinking=opened,
             tool_call_error=mistake and f"Error: {mistake}",
+            opening=trailing_tags(self._prompt_text),
         )
 
     def tools(self, request: ChatRequest) -> list[dict[str, Any]] | None:

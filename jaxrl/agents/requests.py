@@ -34,6 +34,8 @@ class ChatResponse(NamedTuple):
     """The tags of the thinking that the prompt has opened, and that the content continues."""
     tool_call_error: str | None = None
     """What to tell the policy, if the message's content holds a malformed call."""
+    opening: str = ""
+    """The thinking tags with which the prompt ends, whether they open it, close it or do both."""
 
 
 class Piece(NamedTuple):

@@ -7,8 +7,11 @@ from typing import Any
 from jaxrl.config.functions import function_name
 from jaxrl.types import NOT_YET_SCORED, Score, StopReason, as_metrics, as_reward
 
-ScoreText = Callable[[str, StopReason], Awaitable[Score]]
-"""Applies `reward.functions` to a text, as the response to one episode's row."""
+ScoreText = Callable[[str, StopReason, str], Awaitable[Score]]
+"""Applies `reward.functions` to a text, as the response to one episode's row.
+
+The last argument is the start of that response that its prompt holds.
+"""
 
 
 class EpisodeReward:
@@ -20,12 +23,18 @@ class EpisodeReward:
         self._calls = 0
         self._last = NOT_YET_SCORED
         """The result of the call that started last, so that no call's speed matters."""
+        self._replies: list[tuple[str, str]] = []
+        """The content of each of the policy's messages, with the tags that ended its prompt."""
+
+    def note_reply(self, content: str | None, opening: str) -> None:
+        if content and not content.isspace():
+            self._replies.append((content, opening))
 
     async def score_text(self, text: str, stop_reason: StopReason) -> float | None:
         assert self._score_text is not None
         self._calls += 1
         call = self._calls
-        score = await self._score_text(text, stop_reason)
+        score = await self._score_text(text, stop_reason, self._opening_of(text))
         if call == self._calls:
             self._last = score
         return score.reward
@@ -45,3 +54,11 @@ class EpisodeReward:
         elif self._last.failure:
             failure += f", after episode.score gave None: {self._last.failure}"
         return Score(reward=None, failure=failure, metrics=metrics)
+
+    def _opening_of(self, text: str) -> str:
+        """The tags that came before a text, if it begins with one of the policy's messages."""
+        start = text.lstrip()
+        for content, opening in reversed(self._replies):
+            if start.startswith(content.strip()):
+                return opening
+        return ""

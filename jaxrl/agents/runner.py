@@ -132,6 +132,7 @@ class EpisodeThread:
         self._was_refused = isinstance(response, LimitReached)
         if isinstance(response, ChatResponse):
             self._episode.finish_reason = response.finish_reason
+            self._reward.note_reply(response.message["content"], response.opening)
         request.answer(response)
 
     def score_failure(self, error: BaseException, failure: str) -> Score:

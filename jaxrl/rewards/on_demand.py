@@ -42,6 +42,7 @@ class OnDemandRewards:
         self,
         text: str,
         stop_reason: StopReason,
+        opening: str,
         *,
         prompt: Prompt,
         sample_index: int,
@@ -66,7 +67,7 @@ class OnDemandRewards:
             stop_reason=stop_reason,
             sample_index=sample_index,
         )
-        (future,) = pool.submit([self._submission(sample, prompt, tokenizer)])
+        (future,) = pool.submit([self._submission(sample, opening, prompt, tokenizer)])
         score = (await asyncio.wrap_future(future))[sample_index]
         parts = zip(metric_names(self._config.functions), score.parts, strict=False)
         return score.with_metrics(
@@ -89,7 +90,9 @@ class OnDemandRewards:
 
         self._pool.add_done_callback(close_pool)
 
-    def _submission(self, sample: Sample, prompt: Prompt, tokenizer: Tokenizer) -> Submission:
+    def _submission(
+        self, sample: Sample, opening: str, prompt: Prompt, tokenizer: Tokenizer
+    ) -> Submission:
         text = sample.completion
         tagged_text = sample.completion
         for index in sorted(tokenizer.special_tokens.keys() & sample.tokens):
@@ -103,6 +106,7 @@ class OnDemandRewards:
             prompt=sample.prompt,
             text=text,
             tagged_text=tagged_text,
+            opening=opening,
             columns=prompt.columns,
         )
 

@@ -12,7 +12,7 @@ from jaxrl.config.parse import parse
 from jaxrl.errors import RunError
 from jaxrl.run import lifecycle
 from tests import fakes, helpers
-from tests.run.test_episodes import CARRYING, options_for
+from tests.run.test_episodes import CARRYING, PLAIN, options_for
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +86,21 @@ def test_built_in_rewards_read_the_text_without_special_tokens(fake_train, optio
         return await episode.score(f"<s>{episode.row['answer']}")
 
     run = fake_train(**options | {"rollout__agent": right, "reward__functions": ["exact"]})
+    assert run.column("reward/mean") == [1, 1]
+
+
+def test_built_in_rewards_read_a_reply_after_the_thinking_tag_of_its_prompt(fake_train, tmp_path):
+    async def comparing_texts(episode):
+        reply = await ask(episode)
+        await ask(episode)
+        expected = [float(bool(reply.strip())), 0]
+        return [await episode.score(text) for text in (reply, f"My own {reply}")] == expected
+
+    template = PLAIN + "{% if add_generation_prompt %}<think>{% endif %}"
+    settings = {"reward__functions": ["format"], "reward__format_pattern": "<think>.*"}
+    settings |= {"rollout__agent": comparing_texts}
+    run = fake_train(**options_for(tmp_path / "model", template) | settings)
+    assert any(sample["turns"][0]["completion"].strip() for sample in run.samples)
     assert run.column("reward/mean") == [1, 1]
 
 
