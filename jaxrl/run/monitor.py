@@ -123,9 +123,16 @@ class Monitor:
     def _warn(self, trained_groups: int, metrics: dict[str, float], counts: TokenCounts) -> None:
         settings = self._config.rollout
         warnings.warn_of_recomputation(self._progress, counts)
-        if isinstance(self._scorer, OnDemandRewards) and not self._scorer.was_used:
+        on_demand = self._scorer if isinstance(self._scorer, OnDemandRewards) else None
+        if on_demand and not on_demand.was_used:
             warnings.warn_of_unused_rewards(self._progress, self._config)
-        warnings.warn_of_waiting(self._progress, settings, counts, metrics["perf/step_seconds"])
+        warnings.warn_of_waiting(
+            self._progress,
+            settings,
+            counts,
+            metrics["perf/step_seconds"],
+            agents_score=bool(on_demand and on_demand.was_used),
+        )
         for message in self._diagnosis.observe(metrics):
             self._progress.warn(message)
         if trained_groups < settings.prompts_per_step and self._collector.remaining:

@@ -65,8 +65,14 @@ def warn_of_recomputation(progress: Progress, counts: TokenCounts) -> None:
 
 
 def warn_of_waiting(
-    progress: Progress, settings: RolloutConfig, counts: TokenCounts, step_seconds: float
+    progress: Progress,
+    settings: RolloutConfig,
+    counts: TokenCounts,
+    step_seconds: float,
+    *,
+    agents_score: bool = False,
 ) -> None:
+    """`agents_score` says that agents call `episode.score`, and so may be waiting for rewards."""
     for cause, seconds in counts.wait_seconds.items():
         if seconds <= max(_MOST_WAITING_SHARE * step_seconds, _NEGLIGIBLE_SECONDS):
             continue
@@ -82,6 +88,8 @@ def warn_of_waiting(
                 "agents and their tools; set rollout.eager_turns, so that no episode waits for "
                 "the slowest tool of each turn"
             )
+        if agents_score:
+            advice += "; if they wait for episode.score, raise reward.workers_per_host"
         progress.warn(
             f"for over {_MOST_WAITING_SHARE:.0%} of a step (perf/wait_seconds), the devices waited "
             f"for {advice}"

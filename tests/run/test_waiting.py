@@ -11,6 +11,7 @@ from jaxrl.rollout.agent_pool import AgentPool
 from jaxrl.run import warnings
 from jaxrl.types import TokenCounts
 from tests import helpers
+from tests.run import test_episode_rewards
 from tests.run.test_episodes import options_for
 
 HOUR = 3600
@@ -35,10 +36,15 @@ def test_a_long_wait_is_named_with_its_remedy(capsys, waited, step_seconds, eage
 
 
 @pytest.mark.parametrize(
-    ("cause", "owner", "name"), [("agents", AgentPool, "_poll"), ("rewards", scoring, "wait")]
+    ("cause", "owner", "name", "scores"),
+    [
+        ("agents", AgentPool, "_poll", False),
+        ("agents", AgentPool, "_poll", True),
+        ("rewards", scoring, "wait", True),
+    ],
 )
 def test_a_run_logs_its_waits_and_warns_once(
-    fake_train, tmp_path, monkeypatch, capsys, cause, owner, name
+    fake_train, tmp_path, monkeypatch, capsys, cause, owner, name, scores
 ):
     """Each wait moves the clock on by an hour."""
     real_clock = time.perf_counter
@@ -51,9 +57,13 @@ def test_a_run_logs_its_waits_and_warns_once(
 
     monkeypatch.setattr(time, "perf_counter", lambda: real_clock() + sum(waits))
     monkeypatch.setattr(owner, name, wait)
-    run = fake_train(**options_for(tmp_path / "model") if cause == "agents" else {})
+    options = options_for(tmp_path / "model") if cause == "agents" else {}
+    if options and scores:
+        options["rollout__agent"] = test_episode_rewards.scoring
+    run = fake_train(**options)
     logged = [step["perf/wait_seconds"] for step in helpers.read_lines(run.path / "metrics.jsonl")]
     assert min(logged) >= HOUR
     assert sum(logged) // HOUR == len(waits)
     said = capsys.readouterr().err
     assert said.count("the devices waited") == said.count(f"the devices waited for {cause}") == 1
+    assert ("raise reward.workers_per_host" in said) == scores
