@@ -159,7 +159,7 @@ def test_each_number_of_a_dict_is_averaged_over_the_episodes_that_give_it(
 
 
 def test_metrics_are_the_same_after_carry_over_resumes_and_on_three_hosts(
-    fake_train, options, tmp_path
+    fake_train, options, tmp_path, monkeypatch
 ):
     settings = options | CARRYING | {"rollout__agent": measuring}
     whole = fake_train("whole", **settings)
@@ -172,9 +172,12 @@ def test_metrics_are_the_same_after_carry_over_resumes_and_on_three_hosts(
     assert any("metrics" in score for score in carried)
     helpers.assert_identical(run, whole)
 
+    # These hosts are threads, and Orbax may hang if several in one process save at once.
+    monkeypatch.setattr("jaxrl.run.saving.Checkpointer.save", lambda *_, **__: None)
     config = parse({}, helpers.settings(**settings))
     with fakes.fake_engine():
-        fakes.on_hosts(3, lambda hosts: lifecycle.train(config, tmp_path / "hosts", hosts))
+        ends = fakes.on_hosts(3, lambda hosts: lifecycle.train(config, tmp_path / "hosts", hosts))
+    assert not any(isinstance(end, BaseException) for end in ends)
     assert helpers.Folder(tmp_path / "hosts").metrics == whole.metrics
 
 
