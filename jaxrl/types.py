@@ -199,8 +199,11 @@ def as_reward(value: Any) -> float:
 
 
 def as_metrics(function_name: str, returned: Mapping[Any, Any]) -> dict[str, float]:
-    """The finite numbers beside `reward` in a dict that a user's function returned."""
-    numbers = {key: as_reward(value) for key, value in returned.items() if key != "reward"}
+    """The finite numbers beside `reward` in a dict that a user's function returned.
+
+    The key `mean` is left out, because `reward/<function>/mean` is the reward's own metric.
+    """
+    numbers = {key: as_reward(returned[key]) for key in returned if key not in ("reward", "mean")}
     return {
         f"{function_name}/{key}": value for key, value in numbers.items() if math.isfinite(value)
     }

@@ -32,7 +32,7 @@ async def measuring(episode):
     texts = [await ask(episode) for _ in range(1 + episode.sample_index % 3)]
     result = {"reward": await episode.score(texts[-1]), "turns": len(texts), "note": "no number"}
     if episode.sample_index % 2:
-        result |= {"index": np.int64(episode.sample_index), "odd": True, "ratio": np.nan}
+        result |= {"index": np.int64(episode.sample_index), "odd": True, "ratio": np.nan, "mean": 7}
     return result
 
 
@@ -156,6 +156,7 @@ def test_each_number_of_a_dict_is_averaged_over_the_episodes_that_give_it(
     }
     assert run.samples[9]["metrics"]["measuring/index"] == 9
     assert run.evaluations[0]["eval/reward/measuring/index"] == (1 + 3) / 2
+    assert "eval/reward/measuring/mean" not in run.evaluations[0]
 
 
 def test_metrics_are_the_same_after_carry_over_resumes_and_on_three_hosts(
