@@ -176,7 +176,7 @@ class Score:
     parts: tuple[float | None, ...] = ()
     """None stands for a function of TRL's that abstained."""
     failure: str | None = None
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     """Further finite numbers about the sample, each under a name of the form `<function>/<key>`."""
 
     @property

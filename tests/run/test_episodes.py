@@ -121,11 +121,17 @@ def test_logprobs_are_transformers_on_the_joined_tokens_and_only_replies_have_a_
     # Each episode has the same weight in all, spread evenly over its own tokens.
     found = []
     for call in put_batch.call_args_list:
-        batch = call.args[1]
-        weights = batch.fields["loss_weight"]
-        found += zip(batch.targets[batch.loss_mask], weights[batch.loss_mask], strict=True)
+        predictions = call.args[1].predictions
+        has_loss = predictions.segment > 0
+        weights = predictions.fields["loss_weight"]
+        found += zip(predictions.targets[has_loss], weights[has_loss], strict=True)
     wanted = [(t, np.float32(1 / len(s["tokens"]) / 8)) for s in samples for t in s["tokens"]]
     assert sorted(found) == sorted(wanted)
+
+    texts = [turn["prompt_tokens"] + turn["tokens"] for turn in turns_of(samples)]
+    distinct = len({tuple(text[:end]) for text in texts for end in range(1, len(text))})
+    [step] = helpers.read_lines(run.path / "metrics.jsonl")
+    assert distinct <= step["perf/train_tokens"] <= 1.3 * distinct
 
 
 def test_the_records_and_metrics_tell_of_each_turn(baseline):

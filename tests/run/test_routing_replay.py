@@ -39,7 +39,12 @@ def test_routers_disagree_without_replay_and_the_samplers_experts_are_used_with_
     print(f"gap without: mean {own_gaps.mean():.4f}, largest {own_gaps.max():.3f}")
 
     assert result["moe/route_mismatch"] > 0.001
-    by_layer = np.concatenate([sample.routes for sample in samples]).swapaxes(0, 1)
+    by_prefix = {}  # A prefix that samples share counts once.
+    for sequence in replayed:
+        tokens = (*sequence.prompt_tokens, *sequence.tokens)
+        for end, routes in enumerate(sequence.routes, start=1):
+            by_prefix[tokens[:end], sequence.routes[:end].tobytes()] = routes
+    by_layer = np.stack(list(by_prefix.values()), axis=1)
     loads = np.array([np.bincount(routes.ravel(), minlength=EXPERTS) for routes in by_layer])
     assert result["moe/load_max"] == pytest.approx(loads.max() / loads.mean())
     assert gaps.mean() < own_gaps.mean()
