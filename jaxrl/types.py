@@ -35,6 +35,11 @@ class Sample:
     """The response's ids; a sampled stop token is the last."""
     stop_reason: StopReason = "stop"
     sample_index: int = 0
+    step: int = 0
+    """The step in which its prompt was drawn. In an evaluation, the step that is evaluated."""
+    source: str | None = None
+    """The name of its training source or evaluation set, if that has one."""
+    is_eval: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,10 +167,28 @@ class Draw:
     index: int
     epoch: int
     row_index: int
+    """The row's position in its source's files."""
     prompt: Prompt
+    source: str | None = None
+    """The name of the training source or evaluation set, if that has one."""
+    position: int = 0
+    """How many rows its source had given before it, across epochs."""
+    step: int = 0
+    """The step in which it was drawn, or the one that it evaluates."""
+    is_eval: bool = False
 
     def sample_indices(self, group_size: int) -> range:
         return range(self.index * group_size, (self.index + 1) * group_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawRef:
+    """What a checkpoint keeps of a draw. The data gives the rest again."""
+
+    index: int
+    source: str | None
+    position: int
+    step: int
 
 
 @dataclass(frozen=True)
@@ -260,17 +283,20 @@ class Trajectory:
         turns = tuple(replace(turn, routes=None) for turn in self.turns)
         return replace(self, routes=None, turns=turns)
 
-    def as_sample(self, prompt: Prompt) -> Sample:
+    def as_sample(self, draw: Draw) -> Sample:
         """The finished trajectory as a user's function sees it. The row is not copied."""
         assert self.stop_reason is not None
         return Sample(
-            prompt=prompt.content,
+            prompt=draw.prompt.content,
             completion=self.completion,
-            answer=prompt.answer,
-            row=prompt.row,
+            answer=draw.prompt.answer,
+            row=draw.prompt.row,
             tokens=self.tokens.tolist(),
             stop_reason=self.stop_reason,
             sample_index=self.sample_index,
+            step=draw.step,
+            source=draw.source,
+            is_eval=draw.is_eval,
         )
 
 
@@ -295,8 +321,12 @@ class Group:
     @property
     def scored_samples(self) -> list[Sample]:
         """The scored samples as a user's function sees them, with a copy of the row."""
-        prompt = copy.deepcopy(self.draw.prompt)
-        return [trajectory.as_sample(prompt) for trajectory in self.scored]
+        draw = copy.deepcopy(self.draw)
+        return [trajectory.as_sample(draw) for trajectory in self.scored]
+
+    @property
+    def correct_count(self) -> int:
+        return sum(trajectory.score.correct for trajectory in self.trajectories)
 
     @property
     def finished(self) -> bool:
@@ -320,6 +350,7 @@ class Ledger:
     drawn: int = 0
     trained: int = 0
     filtered: int = 0
+    """It includes the rows that were skipped as solved, of which nothing was sampled."""
     failed: int = 0
     pending: int = 0
 
@@ -333,7 +364,7 @@ class CollectorState:
     """All that the collector keeps from one step to the next."""
 
     source_state: Mapping[str, Any]
-    """The state of the prompt source's Grain iterator."""
+    """The state of the prompt source, with that of its Grain iterators."""
     ledger: Ledger = field(default_factory=Ledger)
     ready: tuple[Group, ...] = ()
     """The groups that are finished and kept, by the round that finished them and then by draw."""

@@ -150,3 +150,9 @@ def brief(episode):
             messages += [{"role": "assistant", "content": text}, user(str(turn))]
             prompt += f"{text}={turn}"
     return checksum(seen)
+
+
+async def reports(episode):
+    reply = await episode.chat([user(episode.row["prompt"])])
+    told = {"step": episode.step, "is_eval": episode.is_eval, f"in_{episode.source}": 1}
+    return {"reward": await episode.score(reply["content"]), **told}

@@ -17,6 +17,7 @@ from jaxrl.checkpoint.manager import restore_items
 from jaxrl.config.parse import parse
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.rewards.pool import RewardPool
+from jaxrl.rewards.table import RewardTable
 from jaxrl.rewards.tasks import TrainerState
 from jaxrl.rewards.transfer import pickle_functions
 from jaxrl.rewards.worker import Worker
@@ -171,7 +172,8 @@ class InlineRewards(RewardPool):
     def __init__(self, config):
         self._config = config
         self._state = TrainerState()
-        self._workers = [_InlineProcess(config)]
+        self._table = RewardTable(config)
+        self._workers = [_InlineProcess(self._table.worker_config)]
         self._loaded = self._workers[0].worker.loaded
 
     def submit(self, submissions):

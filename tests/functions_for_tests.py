@@ -55,3 +55,11 @@ def stores_the_rate(learning_rate):
 
 def always_a_call(text, tools):
     return "", [{"name": tools[0]["function"]["name"], "arguments": {"text": text}}]
+
+
+def shifting_weights(step):
+    return {"few": 3, "many": 1} if step <= 2 else {"few": 0, "many": 1 + step}
+
+
+def weights_that_fail_late(step):
+    return {"few": 1, "many": 1 if step < 3 else -1}

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -199,6 +200,11 @@ class Folder:
         return [s for file in sorted(self.path.glob("samples/*")) for s in read_lines(file)]
 
     @property
+    def eval_samples(self):
+        """By step."""
+        return {int(file.stem): read_lines(file) for file in self.path.glob("eval_samples/*")}
+
+    @property
     def summary(self):
         return json.loads((self.path / "summary.json").read_text())
 
@@ -230,20 +236,22 @@ def assert_identical(a, b):
     assert a.metrics == b.metrics
     assert a.samples == b.samples
     assert a.evaluations == b.evaluations
+    assert a.eval_samples == b.eval_samples
     assert a.summary == b.summary
     for item in ("weights", "optimizer"):
         jax.tree.map(np.testing.assert_array_equal, a.arrays(item), b.arrays(item))
 
 
-def assert_same_to_rounding(a, b, added_metrics=()):
-    """`added_metrics` are those that `b` is too old to have."""
+def assert_same_to_rounding(a, b, added_metrics=""):
+    """`added_metrics` is a pattern of those that `b` is too old to have."""
     for x, y in zip(a.samples, b.samples, strict=True):
         for p, q in zip([x, *x.get("turns", ())], [y, *y.get("turns", ())], strict=True):
             logprobs = (record.pop("logprobs", None) or [] for record in (p, q))
             np.testing.assert_allclose(*logprobs, atol=1e-4)
-        assert x == y
+        assert x == {"source": None} | y  # An old record lacks it.
     for x, y in zip(a.metrics + a.evaluations, b.metrics + b.evaluations, strict=True):
-        assert x.keys() - added_metrics == y.keys()
+        assert x.keys() >= y.keys()
+        assert not [name for name in x.keys() - y.keys() if not re.fullmatch(added_metrics, name)]
         for name in y:
             np.testing.assert_allclose(x[name], y[name], rtol=1e-4, atol=1e-5, err_msg=name)
 

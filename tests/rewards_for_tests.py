@@ -109,3 +109,23 @@ def all_obey(samples):
 
 async def all_obey_later(samples):
     return [await obeys_later(sample) for sample in samples]
+
+
+def by_row_and_step(sample):
+    """Correct for a row's first `right` samples of four, from its step `from_step` on."""
+    is_right = sample.sample_index % 4 < sample.row.get("right", 0)
+    return 1 if is_right and sample.step >= sample.row.get("from_step", 0) else varied(sample) / 2
+
+
+def reports(sample):
+    return {
+        "reward": varied(sample),
+        "step": sample.step,
+        "is_eval": sample.is_eval,
+        f"in_{sample.source}": 1,
+        "length": len(sample.tokens),
+    }
+
+
+def peaks_at_step(sample, step):
+    return -abs(sample.step - step) if sample.is_eval else varied(sample)

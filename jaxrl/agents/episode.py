@@ -23,6 +23,11 @@ class Episode:
     """This episode's own copy of the input row."""
     sample_index: int
     """The episode's number in training, or in its evaluation set. A resume keeps it."""
+    step: int
+    """The step in which its row was drawn. In an evaluation, the step that is evaluated."""
+    source: str | None
+    """The name of its training source or evaluation set, if that has one."""
+    is_eval: bool
     finish_reason: str | None
     """Why the last response ended: `stop`, `tool_calls` or `length`. None before the first."""
     tool_call_error: str | None
@@ -35,9 +40,16 @@ class Episode:
         submit: Submit,
         address: Address | None,
         reward: EpisodeReward | None = None,
+        *,
+        step: int = 0,
+        source: str | None = None,
+        is_eval: bool = False,
     ) -> None:
         self.row = row
         self.sample_index = sample_index
+        self.step = step
+        self.source = source
+        self.is_eval = is_eval
         self.finish_reason = None
         self.tool_call_error = None
         self._submit = submit
@@ -61,7 +73,7 @@ class Episode:
         return response.message
 
     async def score(self, text: str | None) -> float | None:
-        """The weighted sum of `reward.functions` for this text, as the response to the row.
+        """The weighted sum of the row's reward functions for this text, as the response to it.
 
         It is None where a sample would be unscored. A text of None, which `run_tools` gives at a
         limit, is scored as an empty one.

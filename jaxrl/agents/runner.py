@@ -18,7 +18,7 @@ from jaxrl.agents.threads import GRACE_SECONDS, Threads
 from jaxrl.config.functions import find_function, users_traceback
 from jaxrl.config.schema import RolloutConfig
 from jaxrl.errors import LimitReached
-from jaxrl.types import Score
+from jaxrl.types import Draw, Score
 
 _NO_REQUEST = (
     "No request came to this episode's base_url. If episodes share a client, or set a global one "
@@ -72,7 +72,7 @@ class EpisodeThread:
     def __init__(
         self,
         agent: AgentRunner,
-        row: dict[str, Any],
+        draw: Draw,
         sample_index: int,
         score_text: ScoreText | None = None,
         notify: Callable[[], object] = lambda: None,
@@ -97,11 +97,14 @@ class EpisodeThread:
         self._charged_until = time.monotonic()
         agent.episode_threads.add(self)
         self._episode = Episode(
-            row=copy.deepcopy(row),
+            row=copy.deepcopy(draw.prompt.row),
             sample_index=sample_index,
             submit=self._submit,
             address=self._address,
             reward=self._reward,
+            step=draw.step,
+            source=draw.source,
+            is_eval=draw.is_eval,
         )
         self.threads.submit(self._run, self._episode)
 

@@ -32,6 +32,7 @@ from jaxrl.errors import InputError
 from jaxrl.types import (
     CollectorState,
     Draw,
+    DrawRef,
     Group,
     Ledger,
     Score,
@@ -290,7 +291,8 @@ def _without_defaults(*, partial_rotary_factor: float, **parts: Any) -> dict[str
 def encode_collector(state: CollectorState, routes: CarriedRoutes) -> dict[str, Any]:
     """The carried groups are stored without their prompts, which the data gives again.
 
-    Their routes are added to `routes`.
+    Their routes are added to `routes`. The keys inside `prompt_source` are spelled out where it
+    gives its state.
     """
     ledger = state.ledger
     return {
@@ -307,9 +309,8 @@ def encode_collector(state: CollectorState, routes: CarriedRoutes) -> dict[str, 
     }
 
 
-def decode_collector(
-    stored: Json, get_draw: Callable[[int], Draw], routes: np.ndarray | None = None
-) -> CollectorState:
+def decode_position(stored: Json) -> CollectorState:
+    """The collector's state without its carried groups, which takes no data to decode."""
     counts = stored["ledger"]
     ledger = Ledger(
         drawn=counts["drawn"],
@@ -318,29 +319,39 @@ def decode_collector(
         failed=counts["failed"],
         pending=counts["pending"],
     )
-    return CollectorState(
-        # Where the iterator's state is absent, the count of draws is its position.
-        source_state=stored.get("prompt_source", {"next_index": ledger.drawn}),
-        ledger=ledger,
-        ready=tuple(_decode_group(group, get_draw, routes) for group in stored.get("ready", ())),
-        running=tuple(
-            _decode_group(group, get_draw, routes) for group in stored.get("running", ())
-        ),
-    )
+    # Where the iterator's state is absent, the count of draws is its position.
+    source_state = stored.get("prompt_source", {"next_index": ledger.drawn})
+    return CollectorState(source_state=source_state, ledger=ledger)
+
+
+def decode_collector(state: RunState, get_draw: Callable[[DrawRef], Draw]) -> CollectorState:
+    def decode(key: str) -> tuple[Group, ...]:
+        return tuple(_decode_group(each, state, get_draw) for each in state.collector.get(key, ()))
+
+    position = decode_position(state.collector)
+    return dataclasses.replace(position, ready=decode("ready"), running=decode("running"))
 
 
 def _encode_group(group: Group, routes: CarriedRoutes) -> dict[str, Any]:
+    draw = group.draw
     return {
-        "draw_index": group.draw.index,
+        "draw_index": draw.index,
+        "source": draw.source,
+        "position": draw.position,
+        "step": draw.step,
         "responses": [_encode_trajectory(trajectory, routes) for trajectory in group.trajectories],
     }
 
 
-def _decode_group(
-    stored: Json, get_draw: Callable[[int], Draw], routes: np.ndarray | None
-) -> Group:
-    trajectories = tuple(_decode_trajectory(sample, routes) for sample in stored["responses"])
-    return Group(draw=get_draw(stored["draw_index"]), trajectories=trajectories)
+def _decode_group(stored: Json, state: RunState, get_draw: Callable[[DrawRef], Draw]) -> Group:
+    ref = DrawRef(
+        index=stored["draw_index"],
+        source=stored.get("source"),
+        position=stored.get("position", stored["draw_index"]),
+        step=stored.get("step", state.step),
+    )
+    trajectories = tuple(_decode_trajectory(each, state.routes) for each in stored["responses"])
+    return Group(draw=get_draw(ref), trajectories=trajectories)
 
 
 def _encode_trajectory(trajectory: Trajectory, routes: CarriedRoutes) -> dict[str, Any]:

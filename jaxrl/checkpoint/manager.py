@@ -152,8 +152,12 @@ class CheckpointManager:
         state: Mapping[str, Any],
         items: Mapping[str, Any],
         notes: Mapping[str, Any] | None = None,
+        best_steps: Sequence[int] = (),
     ) -> None:
-        """Start to save a JSON state and trees of arrays. It returns once they are on the host."""
+        """Start to save a JSON state and trees of arrays. It returns once they are on the host.
+
+        The first of `best_steps` that has a checkpoint is kept, however old it is.
+        """
         self.wait()
         self.latest_step = step
         arguments = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
@@ -170,7 +174,7 @@ class CheckpointManager:
             custom_metadata={**(notes or {}), **proofs},
         )
         thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="save")
-        self._saving = thread.submit(self._finish, writer, writes, step)
+        self._saving = thread.submit(self._finish, writer, writes, step, best_steps)
         thread.shutdown(wait=False)
 
     def check(self) -> None:
@@ -204,7 +208,13 @@ class CheckpointManager:
             remove_unfinished(self._workdir)
             return max(finished_steps(self._workdir), default=None)
 
-    def _finish(self, writer: ocp.AsyncCheckpointer, writes: Sequence[Any], step: int) -> None:
+    def _finish(
+        self,
+        writer: ocp.AsyncCheckpointer,
+        writes: Sequence[Any],
+        step: int,
+        best_steps: Sequence[int],
+    ) -> None:
         try:
             writer.close()  # It waits, and raises at the first write that fails.
         except Exception:
@@ -215,6 +225,9 @@ class CheckpointManager:
         if not self._hosts.is_leader:
             return
         if self._keep:
-            for older in finished_steps(self._workdir)[: -self._keep]:
-                remove_folder(checkpoint_folder(self._workdir, older))
+            steps = finished_steps(self._workdir)
+            best = next((candidate for candidate in best_steps if candidate in steps), None)
+            for older in steps[: -self._keep]:
+                if older != best:
+                    remove_folder(checkpoint_folder(self._workdir, older))
         self._on_saved(step)

@@ -1,9 +1,9 @@
-"""Write a run's latest checkpoint as a Hugging Face folder."""
+"""Write a run's checkpoint as a Hugging Face folder."""
 
 import argparse
 import sys
 
-from jaxrl.cli.flags import read_model
+from jaxrl.cli.flags import add_step, read_model
 from jaxrl.errors import InputError
 from jaxrl.metrics.progress import printable
 from jaxrl.storage.paths import locate_workdir
@@ -13,6 +13,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workdir", metavar="DIR", required=True, help="the run, which is only read"
     )
+    add_step(parser)
     parser.add_argument("--output", metavar="DIR", required=True, help="a new or empty folder")
     parser.add_argument(
         "--dtype",

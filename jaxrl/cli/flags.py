@@ -33,6 +33,14 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_step(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--step",
+        metavar="N|best",
+        help="this step's checkpoint, or the best by checkpoint.keep_best; by default the newest",
+    )
+
+
 def add_processes(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "several processes",
@@ -92,11 +100,16 @@ def read_model(
 ) -> "tuple[Config, CheckpointRef | None]":
     """The settings and checkpoint for a command that does not train.
 
-    The checkpoint is the workdir's newest, unless a `model.path` names another of the same run.
+    The checkpoint is the workdir's newest, unless `--step` or a `model.path` names another.
     """
     from jaxrl.checkpoint.ref import find_checkpoint, own_checkpoint_named_by
+    from jaxrl.run.best_step import find_best_step
 
+    if flags.step is not None and not re.fullmatch("best|[0-9]{1,18}", flags.step):
+        raise InputError(f"--step must be a step's number or best, not {flags.step!r}.")
     if not flags.workdir:
+        if flags.step is not None:
+            raise InputError("--step chooses among a run's checkpoints, so it needs --workdir.")
         if not (flags.config or flags.gin_file or flags.gin_bindings or flags.overrides):
             raise InputError("Give --workdir for a trained model, or --config for a starting one.")
         return absolutize_paths(read_config(flags)), None
@@ -106,7 +119,16 @@ def read_model(
     named = hosts.broadcast(lambda: own_checkpoint_named_by(path, workdir))
     if named:
         del given["model.path"]
-    checkpoint = find_checkpoint(workdir, hosts, named.step if named else None)
+    step = named.step if named else None
+    if flags.step is not None and step is not None:
+        raise InputError("--step and model.path both name a checkpoint; give only one of them.")
+    if flags.step == "best":
+        newest = find_checkpoint(workdir, hosts).state
+        metric = parse({}, flatten(newest.config) | given).checkpoint.keep_best
+        step = hosts.broadcast(lambda: find_best_step(workdir, newest.step, metric))
+    elif flags.step is not None:
+        step = int(flags.step)
+    checkpoint = find_checkpoint(workdir, hosts, step)
     # The run's mesh belongs to the machines that trained it.
     stored = dataclasses.replace(checkpoint.state.config, mesh=MeshConfig())
     return absolutize_paths(parse({}, flatten(stored) | given)), checkpoint

@@ -1,15 +1,16 @@
-"""Complete a prompt with a run's latest checkpoint, or with a config's starting model."""
+"""Complete a prompt with a run's checkpoint, or with a config's starting model."""
 
 import argparse
 import sys
 
-from jaxrl.cli.flags import add_processes, join_processes, read_model
+from jaxrl.cli.flags import add_processes, add_step, join_processes, read_model
 from jaxrl.errors import InputError
 from jaxrl.metrics.progress import printable
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workdir", metavar="DIR", help="a run's folder, which is only read")
+    add_step(parser)
     parser.add_argument("--prompt", metavar="TEXT", required=True)
     parser.add_argument("--count", metavar="N", type=int, default=1, help="completions (default 1)")
     add_processes(parser)

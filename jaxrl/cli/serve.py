@@ -1,11 +1,11 @@
-"""Offer a run's latest checkpoint, or a config's starting model, as an OpenAI-compatible API."""
+"""Offer a run's checkpoint, or a config's starting model, as an OpenAI-compatible API."""
 
 import argparse
 import json
 import os
 
 from jaxrl.agents.episode import Address
-from jaxrl.cli.flags import add_processes, join_processes, read_model
+from jaxrl.cli.flags import add_processes, add_step, join_processes, read_model
 from jaxrl.errors import InputError
 
 _KEY_VARIABLE = "JAXRL_API_KEY"
@@ -13,6 +13,7 @@ _KEY_VARIABLE = "JAXRL_API_KEY"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workdir", metavar="DIR", help="a run's folder, which is only read")
+    add_step(parser)
     parser.add_argument(
         "--port", metavar="N", type=int, default=8000, help="on 127.0.0.1; 0 for any (default 8000)"
     )

@@ -53,6 +53,8 @@ def wrap_functions(value: Any) -> Any:
     """A function setting's value, with each callable in it as a `GivenFunction`."""
     if callable(value):
         return GivenFunction(value)
+    if hasattr(value, "items"):
+        return {name: wrap_functions(item) for name, item in value.items()}
     if isinstance(value, list | tuple) and any(map(callable, value)):
         return [wrap_functions(item) for item in value]
     return value

@@ -5,6 +5,7 @@ import math
 from jaxrl.config.parse import flatten
 from jaxrl.config.resolve import SUPERVISED_SETTINGS, ResolvedConfig, resolve
 from jaxrl.config.schema import Config
+from jaxrl.config.set_names import check_mixture, unknown_names
 from jaxrl.errors import InputError
 
 _CLIPS = ("algorithm.clip_low", "algorithm.clip_high")
@@ -31,6 +32,11 @@ _PROMPTS = (
 
 def check_training(config: ResolvedConfig) -> None:
     """Refuse settings that no training run could keep to."""
+    check_mixture(config)
+    for problem in unknown_names(config):
+        raise InputError(problem)
+    if config.checkpoint.keep_best and not config.data.eval_sets:
+        raise InputError("checkpoint.keep_best needs evaluations, and data.eval is not set.")
     rollout = config.rollout
     algorithm = config.algorithm
     per_step = rollout.prompts_per_step
@@ -94,6 +100,9 @@ def unused_settings(given: Config) -> list[str]:
     defaults = flatten(Config())
     sampling = {name for name in values if name.startswith(("rollout.", "reward.", "eval."))}
     sampling -= {"rollout.prompts_per_step", "eval.every_steps"}
+    if all(own.keys() <= {"every_steps"} for own in (config.eval.by_set or {}).values()):
+        sampling.discard("eval.by_set")
+    temperatures = [config.eval.of_set(name).temperature for name in config.data.eval_sets]
     is_synchronous = config.rollout.prompts_in_flight == config.rollout.prompts_per_step
     # Each rule is a condition, and the settings that have no effect when it holds.
     rules = [
@@ -112,6 +121,8 @@ def unused_settings(given: Config) -> list[str]:
         (not algorithm.min_scored, _OVERLONG),
         (not algorithm.teacher_path, ["algorithm.teacher_weight"]),
         (config.updates_per_step == 1, [*_CLIPS, "algorithm.dual_clip"]),  # the ratio is 1
+        (algorithm.supervised or config.run.epoch_limit == 1, ["data.skip_solved_above"]),
+        (not any(temperatures), ["eval.top_p", "eval.top_k"]),
         (config.optimizer.function is not None, _ADAMW),
         (config.optimizer.decay == "constant", _DECAY),
         (not config.model.lora_rank, ["model.lora_alpha", "model.lora_targets"]),

@@ -13,7 +13,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from jaxrl.config.callables import wrap_functions
 from jaxrl.config.mappings import as_mapping
 from jaxrl.config.rows import wrap_rows
-from jaxrl.config.schema import FUNCTION_SETTINGS, PROMPT_FIELD, Config, Function
+from jaxrl.config.schema import FUNCTION_SETTINGS, PROMPT_FIELD, Config, Function, Paths
 from jaxrl.errors import InputError, suggest
 
 SECTIONS: dict[str, Any] = {section.name: section.type for section in dataclasses.fields(Config)}
@@ -108,7 +108,8 @@ def describe(schema_type: Any) -> str:
         lists = {float: "a list of numbers", int: "a list of whole numbers"}
         return lists.get(arguments[0], "text or a list of texts")
     if origin is dict:
-        return "a map of plain values" if arguments[1] is Any else "a map of those"
+        maps = {Any: "a map of plain values", float: "a map of numbers"}
+        return maps.get(arguments[1], "a map from names to texts or lists of texts")
     return _TYPE_NAMES[schema_type]
 
 
@@ -118,6 +119,9 @@ def _field(name: str) -> dataclasses.Field[Any]:
         return SETTINGS[name]
     if name in SECTIONS:
         raise InputError(f"{name} is a section; it holds settings and takes no value itself.")
+    outer = ".".join(name.split(".")[:2])
+    if outer in SETTINGS:
+        raise InputError(f"Unknown setting {name}. Give {outer} whole, as in {outer}='{{...}}'.")
     key = name.rpartition(".")[2]
     same_key = [known for known in SETTINGS if known.endswith(f".{key}")]
     hint = suggest(name, same_key) or suggest(name, SETTINGS)
@@ -129,6 +133,8 @@ def _check(name: str, value: Any) -> Any:
     from jaxrl.config.validation import convert
 
     field = _field(name)
+    if name == "data.train" and hasattr(value, "keys") and hasattr(value, "num_rows"):
+        raise InputError("data.train is a DatasetDict; give one split, such as dataset['train'].")
     if name in ("data.train", "data.eval"):
         value = wrap_rows(value)
     if name in FUNCTION_SETTINGS:
@@ -137,11 +143,23 @@ def _check(name: str, value: Any) -> Any:
         converted = convert(field.type, value)
     except ValueError:
         raise InputError(f"{name} must be {describe(field.type)}, not {value!r:.200}.") from None
+    if name == "eval.by_set" and converted:
+        return {set_name: _check_set(set_name, own) for set_name, own in converted.items()}
     for bound, limit in field.metadata["bounds"].items():
         items = converted if isinstance(converted, tuple) else [converted]
         if not all(item is None or _BOUNDS[bound](item, limit) for item in items):
             raise InputError(f"{name} must be {bound.replace('_', ' ')} {limit}, not {value!r}.")
     return converted
+
+
+def _check_set(set_name: str, values: Any) -> dict[str, Any]:
+    """An entry of `eval.by_set`, checked as the `eval` section is."""
+    if not isinstance(values, dict) or "by_set" in values:
+        raise InputError(f"eval.by_set: {set_name} must be a map of the other eval settings.")
+    try:
+        return {key: _check(f"eval.{key}", value) for key, value in values.items()}
+    except InputError as error:
+        raise InputError(f"eval.by_set: {set_name}: {error}") from None
 
 
 def _fits(schema_type: Any, value: Any) -> bool:
@@ -160,7 +178,10 @@ def _check_together(config: Config) -> None:
     mesh = config.mesh
     if not reward.functions:
         raise InputError("reward.functions is empty; name at least one reward.")
-    if reward.weights is not None and len(reward.weights) != len(reward.functions):
+    for name, specs in (reward.by_source or {}).items():
+        if not specs or len(set(specs)) < len(specs):
+            raise InputError(f"reward.by_source: {name} must name one or more different rewards.")
+    if isinstance(reward.weights, tuple) and len(reward.weights) != len(reward.functions):
         raise InputError(
             f"reward.weights has {len(reward.weights)} entries "
             f"and reward.functions has {len(reward.functions)}."
@@ -176,11 +197,16 @@ def _check_together(config: Config) -> None:
         raise InputError(
             f"data.prompt_template must hold {PROMPT_FIELD}, which stands for the row's prompt."
         )
-    if isinstance(config.data.eval, dict):
-        for name, paths in config.data.eval.items():
-            if not re.fullmatch(r"[\w.@-]+", name):
-                raise InputError(
-                    f"data.eval: the name {name!r} may hold only letters, digits, and . _ - @."
-                )
-            if not paths:
-                raise InputError(f"data.eval: {name} names no file.")
+    _check_names("data.train", config.data.train)
+    _check_names("data.eval", config.data.eval)
+
+
+def _check_names(setting: str, sets: Paths | dict[str, Paths]) -> None:
+    """The names of sources and evaluation sets become parts of metrics' names."""
+    for name, paths in sets.items() if isinstance(sets, dict) else ():
+        if not re.fullmatch(r"[\w.@-]+", name):
+            raise InputError(
+                f"{setting}: the name {name!r} may hold only letters, digits, and . _ - @."
+            )
+        if not paths:
+            raise InputError(f"{setting}: {name} names no file.")

@@ -23,7 +23,7 @@ def _absolute_value(setting: str, value: Any) -> Any:
         return {key: _absolute_value(setting, item) for key, item in value.items()}
     if isinstance(value, tuple):
         return tuple(_absolute_value(setting, item) for item in value)
-    if not value or is_placeholder(value):
+    if not (value and isinstance(value, str)) or is_placeholder(value):
         return value
     return _absolute_function(value) if setting in FUNCTION_SETTINGS else _absolute_path(value)
 

@@ -1,6 +1,6 @@
 """Every setting: its type, default, limits and meaning. docs/settings.md is made from this."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NewType
 
 Paths = tuple[str, ...]
@@ -20,6 +20,8 @@ PATH_SETTINGS = (
 )
 FUNCTION_SETTINGS = (
     "reward.functions",
+    "reward.by_source",
+    "data.weights",
     "rollout.agent",
     "rollout.tool_format",
     "rollout.group_filter",
@@ -115,10 +117,10 @@ class ModelConfig:
 class DataConfig:
     """The rows to train and evaluate on, and how a row becomes a prompt."""
 
-    train: Paths = setting(
+    train: Paths | dict[str, Paths] = setting(
         (),
         "The training rows: a path or glob, local or gs://, or a list of them. From Python, also "
-        "the rows themselves. See data.md.",
+        "the rows themselves. A map from names to several sources makes a mixture. See data.md.",
     )
     eval: Paths | dict[str, Paths] = setting(
         (),
@@ -142,6 +144,22 @@ class DataConfig:
     shuffle: bool = setting(
         True, "Draw the rows in a new order each epoch. False keeps the files' order."
     )
+    weights: dict[str, float] | Function | None = setting(
+        None,
+        "A map from each source's name to its share of the draws, or a function from the step to "
+        "such a map. Each source then wraps on its own, and `run.max_steps` ends the run. By "
+        "default an epoch has every row once.",
+    )
+    skip_solved_above: float | None = setting(
+        None,
+        "A curriculum: a row whose last group had at least this share of correct samples is "
+        "skipped in later epochs.",
+        above=0,
+        at_most=1,
+    )
+    allow_change: bool = setting(
+        False, "Let a run resume with other training rows, from the start of those."
+    )
     max_prompt_tokens: int | None = setting(
         None,
         "The longest prompt, counted with its chat template, and for `sft` with its responses. By "
@@ -155,11 +173,20 @@ class DataConfig:
     )
 
     @property
+    def sources(self) -> dict[str, Paths]:
+        """The training sources, sorted by name. A source without a name has the empty one."""
+        return dict(sorted(_by_name(self.train).items()))
+
+    @property
     def eval_sets(self) -> dict[str, Paths]:
         """The evaluation sets by name. A set without a name has the empty one."""
-        if isinstance(self.eval, dict):
-            return self.eval
-        return {"": self.eval} if self.eval else {}
+        return _by_name(self.eval)
+
+
+def _by_name(paths: Paths | dict[str, Paths]) -> dict[str, Paths]:
+    if isinstance(paths, dict):
+        return paths
+    return {"": paths} if paths else {}
 
 
 @dataclass(frozen=True)
@@ -296,8 +323,15 @@ class RewardConfig:
         "The reward functions: built-in names, `file.py:function` or `module:function`. From "
         "Python, also the functions themselves. See rewards.md.",
     )
-    weights: tuple[float, ...] | None = setting(
-        None, "Each function's weight in the sum that is the reward; 1 by default."
+    by_source: dict[str, tuple[str, ...]] | None = setting(
+        None,
+        "A map from the name of a training source or an evaluation set to its own list of "
+        "functions, which takes the place of `functions`.",
+    )
+    weights: tuple[float, ...] | dict[str, float] | None = setting(
+        None,
+        "Each function's weight in the sum that is the reward; 1 by default. It is a list beside "
+        "`functions`, or a map from functions' names, which also applies to `by_source`.",
     )
     arguments: dict[str, Any] | None = setting(
         None,
@@ -327,6 +361,17 @@ class RewardConfig:
         "The processes that run reward functions. By default half the cores, at most 8.",
         at_least=1,
     )
+
+    @property
+    def all_functions(self) -> tuple[str, ...]:
+        """The entries of `functions`, and then those that only `by_source` has."""
+        lists = (specs for _, specs in sorted((self.by_source or {}).items()))
+        others = dict.fromkeys(spec for specs in lists for spec in specs)
+        return (*self.functions, *(spec for spec in others if spec not in self.functions))
+
+    def functions_of(self, source: str | None) -> tuple[str, ...]:
+        """The functions that score the samples of a training source or an evaluation set."""
+        return (self.by_source or {}).get(source or "", self.functions)
 
 
 Preset = Literal[
@@ -485,10 +530,26 @@ class EvalConfig:
         "evaluated.",
         at_least=1,
     )
-    temperature: float = setting(
-        0.0, "The sampling temperature. 0 is greedy. Top-p and top-k do not apply.", at_least=0
+    temperature: float = setting(0.0, "The sampling temperature. 0 is greedy.", at_least=0)
+    top_p: float | None = setting(
+        None, "As `rollout.top_p`, which does not apply here.", above=0, at_most=1
+    )
+    top_k: int | None = setting(None, "As `rollout.top_k`, which does not apply here.", at_least=0)
+    max_new_tokens: int | None = setting(
+        None,
+        "The longest response, or turn of an episode. By default `rollout.max_new_tokens`.",
+        at_least=1,
     )
     samples_per_prompt: int = setting(1, "Samples for each evaluation row.", at_least=1)
+    by_set: dict[str, Any] | None = setting(
+        None,
+        "A map from an evaluation set's name to the settings of this section that differ for it, "
+        "such as `{'aime': {'samples_per_prompt': 32, 'temperature': 0.6}}`.",
+    )
+
+    def of_set(self, name: str) -> "EvalConfig":
+        """The settings that hold for one evaluation set."""
+        return replace(self, **(self.by_set or {}).get(name, {}), by_set=None)
 
 
 @dataclass(frozen=True)
@@ -503,6 +564,11 @@ class CheckpointConfig:
     )
     keep: int | None = setting(
         2, "How many of the newest checkpoints to keep. None keeps all.", at_least=1
+    )
+    keep_best: str | None = setting(
+        None,
+        "A metric of `eval.jsonl`, such as `eval/accuracy`. The step with its highest value is "
+        "saved and kept too. With a minus sign, as in `-eval/loss`, the one with its lowest.",
     )
 
 
@@ -581,8 +647,8 @@ class Config:
 
     @property
     def scorers(self) -> tuple[str, ...]:
-        """The functions that a sample's reward comes from."""
-        return (self.rollout.agent,) if self.rollout.agent else self.reward.functions
+        """The functions that the samples' rewards come from."""
+        return (self.rollout.agent,) if self.rollout.agent else self.reward.all_functions
 
     @property
     def updates_per_step(self) -> int:

@@ -1,82 +1,189 @@
 """The prompt source: the order in which rows are drawn. Only it knows the epoch limit."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
+from typing import Any
 
-import grain
-
+from jaxrl.data.mixing import RoundRobin, Weights, WeightSchedule, as_fractions
+from jaxrl.data.named_sets import label
+from jaxrl.data.row_stream import Prompts, RowStream
 from jaxrl.distributed.hosts import HostGroup
-from jaxrl.distributed.randomness import Purpose, root_key
 from jaxrl.errors import InputError, RunError, SharedRunError
-from jaxrl.types import Draw, Prompt
-
-
-class Prompts(Protocol):
-    """Random access to tokenized rows."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Prompt: ...
-
-    def row_index(self, index: int, /) -> int:
-        """The row's position in the files, which differs if rows were dropped."""
+from jaxrl.types import Draw, DrawRef, Group
 
 
 class PromptSource:
-    """A Grain iterator over the draws of all epochs. Its state is what a checkpoint stores."""
+    """Gives the draws of all epochs, from one training source or from a mixture of several.
 
-    def __init__(self, prompts: Prompts, *, seed: int, shuffle: bool, epochs: int | None) -> None:
-        rows = len(prompts)
-        if not rows:
-            raise InputError("The training data has no rows.")
-        order = grain.MapDataset.range(rows)
-        if shuffle:
-            # Grain adds the epoch to the seed. Unhashed, seed 1 would be seed 0 an epoch later.
-            order = order.shuffle(seed=int(root_key(seed, Purpose.SHUFFLE)[0]))
+    Each source is a stream of its own. Without `weights` they take turns in proportion to their
+    rows, so an epoch has every row once. A source without a name has the empty one.
+    """
 
-        def as_draw(index: int, position: int) -> Draw:
-            return Draw(
-                index=index,
-                epoch=index // rows,
-                row_index=prompts.row_index(int(position)),
-                prompt=prompts[int(position)],
-            )
-
-        self._rows = rows
-        self._draws = order.repeat().map_with_index(as_draw)
-        self._limit = rows * epochs if epochs else len(self._draws)
-        # Nothing is read ahead, so a row's error comes when the row is drawn.
-        without_threads = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-        self._iterator = iter(self._draws.to_iter_dataset(without_threads))
+    def __init__(
+        self,
+        sources: Mapping[str, Prompts],
+        *,
+        seed: int,
+        shuffle: bool,
+        epochs: int | None,
+        weights: Weights | WeightSchedule | None = None,
+        solved_count: int | None = None,
+    ) -> None:
+        """A row is skipped once a group of it has had `solved_count` correct samples."""
+        for name, prompts in sources.items():
+            if not len(prompts):
+                raise InputError(f"{label('data.train', name)} has no rows.")
+        self._streams = {
+            name: RowStream(prompts, seed=seed, shuffle=shuffle, solved_count=solved_count)
+            for name, prompts in sources.items()
+        }
+        self._epochs = epochs
+        self._has_weights = weights is not None
+        self._schedule = weights if callable(weights) else None
+        self._weights = {name: Fraction(len(prompts)) for name, prompts in sources.items()}
+        if isinstance(weights, Mapping):
+            self._weights = as_fractions(weights)
+        self._may_be_drawn = list(self._weights)
+        self._turns = RoundRobin(sources)
+        self._step = 0
+        self._next_index = 0
+        self.skipped = 0
+        """The solved rows that were passed over since the run began. They take no draw index."""
 
     @property
     def drawn(self) -> int:
-        return self.get_state()["next_index"]
+        """The rows since the run began, the skipped ones included."""
+        return self._next_index + self.skipped
 
     @property
     def remaining(self) -> int:
-        """The draws left before the epoch limit; without a limit, more than any run can use."""
-        return max(0, self._limit - self.drawn)
+        """The rows left before the epoch limit; without a limit, more than any run can use."""
+        if self.is_solved:
+            return 0
+        return sum(self._rows_left(name) for name in self._may_be_drawn)
+
+    @property
+    def solved_sources(self) -> list[str]:
+        return [name for name, stream in self._streams.items() if stream.is_solved]
+
+    @property
+    def is_solved(self) -> bool:
+        """Whether every row that may be drawn is solved."""
+        return all(self._streams[name].is_solved for name in self._may_be_drawn)
 
     @property
     def cursor(self) -> tuple[int, int]:
-        """The epoch of the last draw, and the number of rows drawn in that epoch."""
-        epoch = max(0, self.drawn - 1) // self._rows
-        return epoch, self.drawn - epoch * self._rows
+        """The epoch of the last draw and the rows drawn in it, as if the sources were one."""
+        streams = self._streams.values()
+        return _cursor(sum(each.position for each in streams), sum(each.rows for each in streams))
+
+    def source_metrics(self) -> dict[str, int]:
+        metrics = {}
+        for name, stream in self._streams.items():
+            if name:
+                metrics[f"source/{name}/drawn"] = stream.position
+                metrics[f"source/{name}/epoch"], _ = _cursor(stream.position, stream.rows)
+                if self.skipped:
+                    metrics[f"source/{name}/skipped"] = stream.skipped
+        return metrics
+
+    def start_step(self, step: int) -> None:
+        """Make the next draws those of this step. All hosts call this together."""
+        self._step = step
+        if self._schedule is None:
+            return
+        self._weights = as_fractions(self._schedule(step))
+        if set(self._weights) <= set(self.solved_sources) and not self.is_solved:
+            raise SharedRunError(
+                f"Step {step} has nothing to draw: data.weights gives it only "
+                f"{', '.join(self._weights)}, where every row is solved. Change data.weights or "
+                "data.skip_solved_above."
+            )
 
     def take(self, count: int) -> list[Draw]:
-        """The next `count` draws, across epochs; at the epoch limit, those that are left."""
-        return [next(self._iterator) for _ in range(min(count, self.remaining))]
+        """The next `count` draws, across epochs; or fewer, if no more are left to draw."""
+        draws: list[Draw] = []
+        while len(draws) < count and (weights := self._open_weights()):
+            name = self._turns.choose(weights)
+            if not self._rows_left(name):  # Earlier weights have put it ahead of the others.
+                continue
+            stream = self._streams[name]
+            skipped_before = stream.skipped
+            row = stream.next_row()
+            # A weight is a share of what is sampled, so a skipped row does not use up a turn.
+            while row is None and self._has_weights:
+                row = stream.next_row()
+            self.skipped += stream.skipped - skipped_before
+            if row is not None:
+                ref = DrawRef(
+                    index=self._next_index,
+                    source=name or None,
+                    position=stream.position - 1,
+                    step=self._step,
+                )
+                draws.append(self._draw(ref, row))
+                self._next_index += 1
+        return draws
 
-    def get(self, index: int) -> Draw:
-        """The draw of this number, whatever the epoch limit is by now."""
-        return self._draws[index]
+    def get(self, ref: DrawRef) -> Draw:
+        """An earlier draw, whatever the epoch limit is by now."""
+        return self._draw(ref, self._streams[ref.source or ""].row_at(ref.position))
+
+    def observe(self, groups: Iterable[Group]) -> None:
+        """Learn from finished groups which rows are solved."""
+        for group in groups:
+            stream = self._streams[group.draw.source or ""]
+            stream.observe(group.draw.row_index, group.correct_count)
 
     def get_state(self) -> dict[str, Any]:
-        return self._iterator.get_state()
+        """The state as JSON. Checkpoints store it, so its keys must stay."""
+        sources = {
+            name: stream.get_state() | {"credit": str(self._turns.credits[name])}
+            for name, stream in self._streams.items()
+        }
+        return {"next_index": self._next_index, "skipped": self.skipped, "sources": sources}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._iterator.set_state(dict(state))
+        self.count_on_from(state)
+        # A state without sources is that of the one source's iterator.
+        for name, own in state.get("sources", {"": {"iterator": state}}).items():
+            self._streams[name].set_state(own)
+            self._turns.credits[name] = Fraction(own.get("credit", 0))
+
+    def count_on_from(self, state: Mapping[str, Any]) -> None:
+        """Number the draws after those of a state, which may be one of other data."""
+        self._next_index = state["next_index"]
+        self.skipped = state.get("skipped", 0)
+
+    def _rows_left(self, name: str) -> int:
+        stream = self._streams[name]
+        return max(0, stream.rows * self._epochs - stream.position) if self._epochs else sys.maxsize
+
+    def _open_weights(self) -> dict[str, Fraction]:
+        """The weights of the sources that take turns now."""
+        if not self.remaining:
+            return {}
+        # Without weights, a solved source goes on being skipped, and so stays in the same epoch.
+        closed = self.solved_sources if self._has_weights else ()
+        return {name: weight for name, weight in self._weights.items() if name not in closed}
+
+    def _draw(self, ref: DrawRef, row: int) -> Draw:
+        stream = self._streams[ref.source or ""]
+        return Draw(
+            index=ref.index,
+            epoch=ref.position // stream.rows,
+            row_index=stream.prompts.row_index(row),
+            prompt=stream.prompts[row],
+            source=ref.source,
+            position=ref.position,
+            step=ref.step,
+        )
+
+
+def _cursor(drawn: int, rows: int) -> tuple[int, int]:
+    epoch = max(0, drawn - 1) // rows
+    return epoch, drawn - epoch * rows
 
 
 def draw_on_all_hosts(hosts: HostGroup, draw: Callable[[], list[Draw]]) -> list[Draw]:

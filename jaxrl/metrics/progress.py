@@ -111,11 +111,12 @@ class Progress:
         parts = []
         for name, value in metrics.items():
             style = _EVAL_FORMATS.get(name.rpartition("/")[2])
-            if style:
-                parts.append(f"{name.removeprefix('eval/')} {value:{style}}")
-        self.say(
-            f"evaluation at step {step}: {', '.join(parts)} ({metrics['eval/prompts']} prompts)"
-        )
+            if style and "/reward/" not in name:
+                error = metrics.get(f"{name}_stderr")
+                spread = "" if error is None else f" +/- {error:{style}}"
+                parts.append(f"{name.removeprefix('eval/')} {value:{style}}{spread}")
+        prompts = f" ({metrics['eval/prompts']} prompts)" if "eval/prompts" in metrics else ""
+        self.say(f"evaluation at step {step}: {', '.join(parts)}{prompts}")
 
     def unscored(self, groups: Sequence[types.Group]) -> None:
         """Say why samples went unscored: each reason once, and only the first few."""
@@ -125,9 +126,9 @@ class Progress:
                 is_new = failure not in self._failures
                 if failure and is_new and len(self._failures) < _MAX_FAILURES_SHOWN:
                     self._failures.add(failure)
-                    self.say(
-                        f"warning: a sample of row {group.draw.row_index} is unscored: {failure}"
-                    )
+                    source = f" of {group.draw.source}" if group.draw.source else ""
+                    row = f"row {group.draw.row_index}{source}"
+                    self.say(f"warning: a sample of {row} is unscored: {failure}")
 
     def _render(self) -> RenderableType:
         activity = ", ".join(self._compiling.copy().values()) or self._activity

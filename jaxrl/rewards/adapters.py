@@ -1,6 +1,7 @@
 """Call reward functions that were written for TRL or verl as those trainers do."""
 
 import asyncio
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from jaxrl.rewards.tasks import TrainerState
 from jaxrl.types import Submission
 
 Call = Callable[[list[Submission]], Any]
+LogMetric = Callable[[str, float], None]
 
 _TRL_OWN_COLUMNS = ("prompt", "completion", "completion_ids")
 _TRL_ARGUMENTS = (
@@ -25,7 +27,7 @@ _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 def from_trl(
     function: Callable[..., Any], own_arguments: Mapping[str, Any], state: TrainerState
-) -> Call:
+) -> Callable[[list[Submission], LogMetric], Any]:
     """The call of a TRL function on a group. TypeError if TRL could not make it."""
     accepted = _accepted_by(function)
     if not accepted({"completions": None, "completion_ids": None}):
@@ -34,7 +36,7 @@ def from_trl(
     for name in set(trl_columns(function, own_arguments)).intersection(_TRL_OWN_COLUMNS):
         raise TypeError(f"it takes `{name}`, and TRL gives `{name}s`")
 
-    def call(group: list[Submission]) -> Any:
+    def call(log_metric: LogMetric, group: list[Submission]) -> Any:
         # TRL's data set is a table: a row has None in a column that only other rows fill.
         names = dict.fromkeys([*group[0].sample.row, *group[0].columns])
         columns = {
@@ -47,12 +49,12 @@ def from_trl(
             "completions": [_trl_completion(submission) for submission in group],
             "completion_ids": [submission.sample.tokens for submission in group],
             "trainer_state": state,
-            "log_metric": _discard,
+            "log_metric": log_metric,
             "log_extra": _discard,
         }
         return function(**accepted(arguments) | dict(own_arguments))
 
-    return _allowing_one_at_a_time(call)
+    return lambda group, log: _allowing_one_at_a_time(functools.partial(call, log))(group)
 
 
 def trl_columns(function: Callable[..., Any], own_arguments: Mapping[str, Any]) -> tuple[str, ...]:
@@ -144,7 +146,8 @@ def _verl_values(submission: Submission) -> list[Any]:
     extra = row.get("extra_info") or {}
     if isinstance(extra, dict):
         extra = {"num_turns": None, "rollout_reward_scores": {}} | extra
-    return [row.get("data_source"), submission.text, truth, extra]
+    source = row.get("data_source")
+    return [submission.sample.source if source is None else source, submission.text, truth, extra]
 
 
 def _accepted_by(function: Callable[..., Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:

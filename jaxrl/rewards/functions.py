@@ -3,8 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from jaxrl.config.callables import GivenFunction
 from jaxrl.config.functions import find_function, function_name, split_style
@@ -12,10 +12,19 @@ from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError, suggest
 from jaxrl.rewards import adapters
 from jaxrl.rewards.built_in import BUILT_IN, READ_ANSWERS, on_whole_turn
+from jaxrl.rewards.table import check_name, metric_names
 from jaxrl.rewards.tasks import Scope, TrainerState
-from jaxrl.types import as_reward
+from jaxrl.types import Submission, as_metrics, as_reward
 
 Arguments = Mapping[str, Any]
+
+
+class Reading(NamedTuple):
+    """What a function has returned for one sample."""
+
+    value: float | str | None
+    """The reward; or as text, why there is none; or None if the function abstains."""
+    metrics: Mapping[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,25 +32,40 @@ class RewardFunction:
     """One entry of `reward.functions`, loaded."""
 
     spec: str
+    name: str = ""
+    """What the metrics call it."""
     style: str
     """How it is called: as "trl" or "verl" would, on a "group", or on a sample if empty."""
     scope: Scope
-    call: adapters.Call
-    """It takes the submission of one sample, or those of a group. Its result may be awaitable."""
+    call: Callable[..., Any]
     columns: tuple[str, ...] = ()
 
-    def read(self, result: Any, count: int) -> list[float | str | None]:
-        """Each sample's value; or as text, why it has none; or None if the function abstains."""
+    def run(self, submissions: list[Submission], log_metric: adapters.LogMetric) -> Any:
+        """Call it on one sample's submission, or on a group's. The result may be awaitable."""
+        return self.call(submissions, log_metric) if self.style == "trl" else self.call(submissions)
+
+    def read(self, result: Any, count: int) -> list[Reading]:
         if self.scope == "sample":
-            return [self._read_value(result)]
+            return [self._read_one(result)]
         is_list = hasattr(result, "__len__") and not isinstance(result, str | Mapping)
         if not is_list or len(result) != count:
-            return [f"{self.spec} returned {result!r:.200}; expected a list of {count}"] * count
-        return [self._read_value(value) for value in result]
+            problem = f"{self.spec} returned {result!r:.200}; expected a list of {count}"
+            return [Reading(value=problem, metrics={})] * count
+        return [self._read_one(returned) for returned in result]
+
+    def _read_one(self, returned: Any) -> Reading:
+        if not isinstance(returned, Mapping):
+            return Reading(value=self._read_value(returned), metrics={})
+        key = "score" if self.style == "verl" else "reward"
+        others = {name: value for name, value in returned.items() if name != key}
+        value: float | str | None
+        if key in returned:
+            value = self._read_value(returned[key])
+        else:
+            value = f"{self.spec} returned {returned!r:.200}, which lacks the key {key!r}"
+        return Reading(value=value, metrics=as_metrics(self.name, others))
 
     def _read_value(self, value: Any) -> float | str | None:
-        if self.style == "verl" and isinstance(value, dict):
-            value = value.get("score", value)
         if self.style == "trl" and (value is None or value != value):  # To TRL, NaN is None too.
             return None
         number = as_reward(value)
@@ -57,31 +81,21 @@ def needs_answers(specs: Sequence[str]) -> bool:
     return not READ_ANSWERS.isdisjoint(specs)
 
 
-def metric_names(specs: Sequence[str]) -> list[str]:
-    """Each function's name in the metrics. Those that share one get their positions added."""
-    names = [function_name(spec) for spec in specs]
-    return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
-
-
 def load_all(
     specs: Sequence[str], config: RewardConfig, state: TrainerState
 ) -> list[RewardFunction]:
     """The functions of these entries. TRL's functions read the run's progress from `state`."""
     given = config.arguments or {}
     names = metric_names(specs)
-    known = {*names, *map(function_name, specs)}
     for name, arguments in given.items():
-        if name not in known:
-            raise InputError(
-                f"reward.arguments: {name} is none of reward.functions ({', '.join(names)})."
-                f"{suggest(name, known)}"
-            )
+        check_name("reward.arguments", name, specs)
         if not isinstance(arguments, dict):
             raise InputError(f"reward.arguments: {name} must be a map of keyword arguments.")
-    return [
-        _load(spec, given.get(function_name(spec), {}) | given.get(name, {}), config, state)
-        for spec, name in zip(specs, names, strict=True)
-    ]
+    functions = []
+    for spec, name in zip(specs, names, strict=True):
+        arguments = given.get(function_name(spec), {}) | given.get(name, {})
+        functions.append(replace(_load(spec, arguments, config, state), name=name))
+    return functions
 
 
 def _load(
@@ -120,9 +134,13 @@ def _adapt(
 ) -> RewardFunction:
     """TypeError if the function cannot be called in this style."""
     if style == "trl":
-        call = adapters.from_trl(function, arguments, state)
-        columns = adapters.trl_columns(function, arguments)
-        return RewardFunction(spec=spec, style=style, scope="group", call=call, columns=columns)
+        return RewardFunction(
+            spec=spec,
+            style=style,
+            scope="group",
+            call=adapters.from_trl(function, arguments, state),
+            columns=adapters.trl_columns(function, arguments),
+        )
     if style == "verl":
         scope: Scope = "group" if adapters.takes_verl_batches(function) else "sample"
         call = adapters.from_verl(function, arguments)

@@ -10,10 +10,10 @@ from jaxrl.config.functions import digest_files
 from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError
 from jaxrl.rewards.built_in import is_tag
-from jaxrl.rewards.functions import metric_names
 from jaxrl.rewards.pool import RewardPool
+from jaxrl.rewards.table import RewardTable
 from jaxrl.tokenization.tokenizer import Tokenizer
-from jaxrl.types import Prompt, Sample, Score, StopReason, Submission
+from jaxrl.types import Draw, Prompt, Sample, Score, StopReason, Submission
 
 
 class OnDemandRewards:
@@ -26,6 +26,7 @@ class OnDemandRewards:
         self, config: RewardConfig, open_pool: Callable[[RewardConfig], RewardPool]
     ) -> None:
         self._config = config
+        self._table = RewardTable(config)
         self._open_pool = open_pool
         self._pool: Future[RewardPool] = Future()
         self._pool.set_running_or_notify_cancel()  # An episode that ends must not cancel it.
@@ -44,18 +45,19 @@ class OnDemandRewards:
         stop_reason: StopReason,
         opening: str,
         *,
-        prompt: Prompt,
+        draw: Draw,
         sample_index: int,
         tokenizer: Tokenizer,
     ) -> Score:
         """The score of a text as the response to a row, with each function's part as a metric."""
         pool = await self._started_pool()
-        if pool.comparing:
+        prompt = draw.prompt
+        for spec in pool.comparing(draw.source):
             raise InputError(
-                f"reward.functions: {pool.comparing[0]} compares the samples of a group, "
+                f"reward.functions: {spec} compares the samples of a group, "
                 "and episode.score has only one text."
             )
-        pool.check_columns("the episode's row", {*prompt.columns, *prompt.row})
+        pool.check_columns("the episode's row", {*prompt.columns, *prompt.row}, draw.source)
         pool.set_progress(*self._progress)
         (tokens,) = tokenizer.encode([text])
         sample = Sample(
@@ -66,10 +68,13 @@ class OnDemandRewards:
             tokens=tokens,
             stop_reason=stop_reason,
             sample_index=sample_index,
+            step=draw.step,
+            source=draw.source,
+            is_eval=draw.is_eval,
         )
         (future,) = pool.submit([self._submission(sample, opening, prompt, tokenizer)])
         score = (await asyncio.wrap_future(future))[sample_index]
-        parts = zip(metric_names(self._config.functions), score.parts, strict=False)
+        parts = zip(self._table.names_of(draw.source), score.parts, strict=False)
         return score.with_metrics(
             {f"{name}/mean": part for name, part in parts if part is not None}
         )
@@ -77,7 +82,7 @@ class OnDemandRewards:
     def digest(self) -> str | None:
         """A digest of the functions' code. None if a file is missing, which only a call minds."""
         try:
-            return digest_files(self._config.functions)
+            return digest_files(self._config.all_functions)
         except (OSError, InputError):
             return None
 

@@ -17,7 +17,8 @@ from jaxrl.rewards.built_in import is_tag
 from jaxrl.rewards.choice import gold_letter
 from jaxrl.rewards.notation import is_number
 from jaxrl.rewards.process import WorkerProcess
-from jaxrl.rewards.tasks import Outcome, Task, TrainerState, total
+from jaxrl.rewards.table import RewardTable
+from jaxrl.rewards.tasks import Outcome, Scope, Task, TrainerState, total
 from jaxrl.rewards.transfer import pickle_functions
 from jaxrl.types import Sample, Score, Submission
 
@@ -58,8 +59,10 @@ class RewardPool:
         count = config.workers_per_host or max(1, min(8, (os.cpu_count() or 1) // 2))
         self._config = config
         self._state = TrainerState()
-        pickled_functions = pickle_functions(config.functions)
-        self._workers = [WorkerProcess(config, pickled_functions) for _ in range(count)]
+        self._table = RewardTable(config)
+        worker_config = self._table.worker_config
+        pickled_functions = pickle_functions(worker_config.functions)
+        self._workers = [WorkerProcess(worker_config, pickled_functions) for _ in range(count)]
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         self._jobs: collections.deque[_Job] = collections.deque()
         self._jobs_lock = threading.Lock()
@@ -75,24 +78,26 @@ class RewardPool:
     @property
     def needs_groups(self) -> bool:
         """Whether a function scores whole groups, which `submit` must then be given."""
-        return "group" in self._loaded.scopes
+        return any(function.scope == "group" for function in self._loaded)
 
-    @property
-    def comparing(self) -> tuple[str, ...]:
-        """The entries of `reward.functions` that are written for a whole group."""
-        return self._loaded.comparing
+    def comparing(self, source: str | None) -> list[str]:
+        """A source's functions that are written for a whole group."""
+        entries = self._table.entries(source)
+        return [entry.spec for entry in entries if self._loaded[entry.position].compares]
 
     def keeps_token(self, token: str) -> bool:
         """Whether a special token stays in the text that built-in rewards read."""
         return is_tag(token, self._config)
 
-    def check_columns(self, setting: str, columns: Collection[str]) -> None:
-        """Refuse the data of a setting if it lacks a column that a function takes."""
-        for spec, needed in self._loaded.columns.items():
-            for name in needed:
+    def check_columns(
+        self, setting: str, columns: Collection[str], source: str | None = None
+    ) -> None:
+        """Refuse the data of a setting if it lacks a column that one of its functions takes."""
+        for entry in self._table.entries(source):
+            for name in self._loaded[entry.position].columns:
                 if name not in columns:
                     raise InputError(
-                        f"reward.functions: {spec} takes `{name}`, which is no column of "
+                        f"reward.functions: {entry.spec} takes `{name}`, which is no column of "
                         f"{setting} and is not in reward.arguments.{suggest(name, columns)}"
                     )
 
@@ -130,16 +135,23 @@ class RewardPool:
 
     def _score(self, worker: WorkerProcess, submissions: Sequence[Submission]) -> dict[int, Score]:
         tasks: dict[Task, Sequence[Submission]] = {}
-        if "sample" in self._loaded.scopes:
-            tasks |= {Task.of("sample", [one]): [one] for one in submissions}
-        if self.needs_groups:
-            tasks |= {Task.of("group", group): group for group in _by_group(submissions)}
+        units: list[tuple[Scope, Sequence[Submission]]] = [("sample", [one]) for one in submissions]
+        units += [("group", group) for group in _by_group(submissions)]
+        for scope, unit in units:
+            positions = [entry.position for entry in self._table.entries(unit[0].sample.source)]
+            in_scope = [position for position in positions if self._loaded[position].scope == scope]
+            if in_scope:
+                tasks[Task.of(in_scope, unit)] = unit
         outcomes = worker.run(tasks, self._state)
         by_sample: dict[int, list[Outcome]] = collections.defaultdict(list)
         for task in tasks:
             for index, outcome in zip(task.sample_indices, outcomes[task], strict=True):
                 by_sample[index].append(outcome)
-        return {index: total(own, self._config) for index, own in by_sample.items()}
+        sources = {one.sample.sample_index: one.sample.source for one in submissions}
+        return {
+            index: total(own, self._table.entries(sources[index]))
+            for index, own in by_sample.items()
+        }
 
     def _take(self, room: int) -> list[_Job]:
         """The next job if there is one, and further ones while all their samples fit in `room`.
@@ -159,10 +171,12 @@ class RewardPool:
                     room -= len(job.submissions)
         return jobs
 
-    def unreadable_answers(self, answers: Iterable[tuple[str, str | None]]) -> list[str]:
-        """A line for each (where, gold answer) that a built-in reward in use cannot read."""
-        uses_math = "math" in self._config.functions
-        uses_choice = "choice" in self._config.functions
+    def unreadable_answers(
+        self, answers: Iterable[tuple[str, str | None]], source: str | None = None
+    ) -> list[str]:
+        """A line for each (where, gold answer) that a source's built-in rewards cannot read."""
+        uses_math = "math" in self._config.functions_of(source)
+        uses_choice = "choice" in self._config.functions_of(source)
         if not uses_math and not uses_choice:
             return []
         doubtful = []
@@ -188,6 +202,7 @@ class RewardPool:
         config = replace(
             self._config,
             functions=("math",),
+            by_source=None,
             weights=None,
             arguments=None,
             timeout_seconds=min(self._config.timeout_seconds, _GOLD_SECONDS),

@@ -38,7 +38,7 @@ class WorkerProcess:
         """Whether a function has been seen to return something to await."""
         self._lock = threading.RLock()
 
-    def start(self) -> Loaded:
+    def start(self) -> list[Loaded]:
         """Start the process, and wait until it has loaded the functions."""
         self._connection, worker_end = multiprocessing.Pipe()
         arguments = [str(worker_end.fileno()), str(os.getpid())]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from jaxrl.config.schema import RewardConfig
+from jaxrl.rewards.table import Entry
 from jaxrl.types import Score, Submission
 
 Scope = Literal["sample", "group"]
@@ -21,15 +22,16 @@ class TrainerState:
 
 
 class Task(NamedTuple):
-    """A call of all the functions of one scope, on one sample or on one group."""
+    """A call of some functions of one scope, on one sample or on one group."""
 
-    scope: Scope
+    positions: tuple[int, ...]
+    """Those of the functions, among all that the process has loaded."""
     sample_indices: tuple[int, ...]
 
     @classmethod
-    def of(cls, scope: Scope, submissions: Sequence[Submission]) -> "Task":
+    def of(cls, positions: Sequence[int], submissions: Sequence[Submission]) -> "Task":
         indices = tuple(submission.sample.sample_index for submission in submissions)
-        return cls(scope=scope, sample_indices=indices)
+        return cls(positions=tuple(positions), sample_indices=indices)
 
     def seconds(self, config: RewardConfig) -> float:
         """The time that the task may take."""
@@ -40,7 +42,8 @@ class Outcome(NamedTuple):
     """What the functions of one task made of one of its samples."""
 
     parts: dict[int, float | None]
-    """Each function's value, by its position in `reward.functions`. None means it abstains."""
+    """Each function's value, by its position. None means that it abstains."""
+    metrics: dict[str, float]
     failure: str | None = None
 
 
@@ -53,37 +56,39 @@ class Reply(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """A reward process's first message, if it could load the functions."""
+    """How a function is called. A reward process's first message is a list of these."""
 
-    scopes: frozenset[Scope]
-    columns: dict[str, tuple[str, ...]]
-    """For each entry of `reward.functions`, the columns that it cannot be called without."""
-    comparing: tuple[str, ...]
-    """The entries of the style `group`, which compare the samples of one."""
+    scope: Scope
+    columns: tuple[str, ...]
+    """Those that it cannot be called without."""
+    compares: bool
+    """Whether it is of the style `group`, which compares the samples of one."""
 
 
 def failed(task: Task, failure: str) -> list[Outcome]:
-    return [Outcome(parts={}, failure=failure) for _ in task.sample_indices]
+    return [Outcome(parts={}, metrics={}, failure=failure) for _ in task.sample_indices]
 
 
 def timed_out(task: Task, config: RewardConfig) -> list[Outcome]:
     return failed(task, f"no reward in reward.timeout_seconds={config.timeout_seconds}")
 
 
-def total(outcomes: Sequence[Outcome], config: RewardConfig) -> Score:
+def total(outcomes: Sequence[Outcome], entries: Sequence[Entry]) -> Score:
     """The weighted sum of all that one sample's tasks gave, or the first reason for having none."""
+    metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
     by_position: dict[int, float | None] = {}
     for outcome in outcomes:
         if outcome.failure:
-            return Score(reward=None, failure=outcome.failure)
+            return Score(reward=None, failure=outcome.failure, metrics=metrics)
         by_position |= outcome.parts
-    parts = tuple(by_position[position] for position in range(len(config.functions)))
-    if all(part is None for part in parts):
-        return Score(reward=None, failure=f"{' and '.join(config.functions)} returned None")
-    weights = config.weights or [1.0] * len(parts)
+    parts = tuple(by_position[entry.position] for entry in entries)
     reward = 0.0
-    for weight, part in zip(weights, parts, strict=True):
-        reward += weight * (part or 0.0)
-    if not math.isfinite(reward):
-        return Score(reward=None, failure=f"the weighted sum of {parts} is not finite")
-    return Score(reward=reward, parts=parts)
+    for entry, part in zip(entries, parts, strict=True):
+        reward += entry.weight * (part or 0.0)
+    if all(part is None for part in parts):
+        failure = f"{' and '.join(entry.spec for entry in entries)} returned None"
+    elif not math.isfinite(reward):
+        failure = f"the weighted sum of {parts} is not finite"
+    else:
+        return Score(reward=reward, parts=parts, metrics=metrics)
+    return Score(reward=None, failure=failure, metrics=metrics)

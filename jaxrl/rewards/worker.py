@@ -7,9 +7,11 @@ outside the event loop. The second awaits together whatever the async functions 
 import asyncio
 import contextlib
 import inspect
+import math
 import os
 import pickle
 import signal
+import statistics
 import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -22,15 +24,31 @@ from jaxrl.rewards.functions import load_all
 from jaxrl.rewards.supervisor import fork_supervised
 from jaxrl.rewards.tasks import Loaded, Outcome, Reply, Task, TrainerState, failed, timed_out
 from jaxrl.rewards.transfer import unpickle_functions
+from jaxrl.types import as_metrics, as_reward
 
 _CLOCK_TICKS = 20
 
 Results = dict[int, Any]
-"""What a task's functions returned, by their positions in `reward.functions`."""
+"""What a task's functions returned, by their positions."""
 
 
 class _Failed(Exception):
     """A user's function has raised, which fails its task."""
+
+
+class _MetricLog:
+    """TRL's `log_metric` for one call of a function. Each of its samples gets the means."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[float]] = {}
+
+    def __call__(self, name: str, value: float) -> None:
+        number = as_reward(value)
+        if math.isfinite(number):
+            self._values.setdefault(str(name), []).append(number)
+
+    def means(self) -> dict[str, float]:
+        return {name: statistics.mean(values) for name, values in self._values.items()}
 
 
 class Worker:
@@ -45,20 +63,22 @@ class Worker:
         # One loop for the process's life, set before the imports: async clients bind to it.
         self.loop = _new_loop()
         self._state = TrainerState()
+        self._logs: dict[tuple[Task, int], _MetricLog] = {}
+        """For the tasks in hand, what each function has given to `log_metric`."""
         specs = unpickle_functions(config.functions, pickled_functions)
         self._functions = load_all(specs, config, self._state)
 
     @property
-    def loaded(self) -> Loaded:
-        return Loaded(
-            scopes=frozenset(function.scope for function in self._functions),
-            columns={str(function.spec): function.columns for function in self._functions},
-            comparing=tuple(str(each.spec) for each in self._functions if each.style == "group"),
-        )
+    def loaded(self) -> list[Loaded]:
+        return [
+            Loaded(scope=each.scope, columns=each.columns, compares=each.style == "group")
+            for each in self._functions
+        ]
 
     def run(self, tasks: dict[Task, bytes], state: TrainerState) -> None:
         """Run tasks in order. Each comes with its pickled submissions."""
         vars(self._state).update(vars(state))  # in place: TRL's functions hold this object
+        self._logs.clear()
         waiting: dict[Task, Results] = {}
         for task, submissions in tasks.items():
             results: Results = {}
@@ -76,11 +96,12 @@ class Worker:
             self.loop.run_until_complete(self._await_all(waiting))
 
     def _call(self, task: Task, submissions: bytes, results: Results) -> None:
-        """Call each function of the task's scope on its own copy of the samples."""
-        for position, function in enumerate(self._functions):
-            if function.scope == task.scope:
-                with self._users_code(position):
-                    results[position] = function.call(pickle.loads(submissions))
+        """Call each of the task's functions on its own copy of the samples."""
+        for position in task.positions:
+            log = _MetricLog()
+            self._logs[task, position] = log
+            with self._users_code(position):
+                results[position] = self._functions[position].run(pickle.loads(submissions), log)
 
     async def _await_all(self, waiting: dict[Task, Results]) -> None:
         """The second pass."""
@@ -116,17 +137,22 @@ class Worker:
     def _outcomes(self, task: Task, results: Results) -> list[Outcome]:
         """For each sample, the functions' values, or the first one's reason for having none."""
         parts: list[dict[int, float | None]] = [{} for _ in task.sample_indices]
+        metrics: list[dict[str, float]] = [{} for _ in task.sample_indices]
         failures: dict[int, str] = {}
         for position, result in results.items():
+            function = self._functions[position]
             with self._users_code(position):
-                values = self._functions[position].read(result, len(parts))
-            for member, value in enumerate(values):
-                if isinstance(value, str):
-                    failures.setdefault(member, value)
+                readings = function.read(result, len(parts))
+            logged = as_metrics(function.name, self._logs[task, position].means())
+            for member, reading in enumerate(readings):
+                metrics[member] |= {**logged, **reading.metrics}
+                if isinstance(reading.value, str):
+                    failures.setdefault(member, reading.value)
                 else:
-                    parts[member][position] = value
+                    parts[member][position] = reading.value
         return [
-            Outcome(parts=own, failure=failures.get(member)) for member, own in enumerate(parts)
+            Outcome(parts=own, metrics=metrics[member], failure=failures.get(member))
+            for member, own in enumerate(parts)
         ]
 
     @contextlib.contextmanager
@@ -170,13 +196,13 @@ def _serve(connection: Connection) -> None:
     config, pickled_functions = connection.recv()
     try:
         worker = Worker(config, pickled_functions, connection.send)
-        first_message: Loaded | str = worker.loaded
+        first_message: list[Loaded] | str = worker.loaded
     except InputError as error:
         first_message = str(error)
     if os.getpid() != pid:  # An import has forked.
         os._exit(0)
     connection.send(first_message)
-    while isinstance(first_message, Loaded):
+    while isinstance(first_message, list):
         worker.run(*connection.recv())
 
 

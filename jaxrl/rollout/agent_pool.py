@@ -13,7 +13,7 @@ from jaxrl.agents.runner import AgentRunner, EpisodeThread
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.rewards.on_demand import OnDemandRewards
 from jaxrl.rollout.replay import EpisodeEvent, EpisodeLimits, EpisodeReplay
-from jaxrl.types import Prompt, Trajectory, Turn, shared_length
+from jaxrl.types import Draw, Trajectory, Turn, shared_length
 
 _INTERRUPT_SECONDS = 0.5
 """The longest wait for agents between two looks for a signal."""
@@ -70,7 +70,7 @@ class AgentPool:
     def is_running(self, sample_index: int) -> bool:
         return sample_index in self._live
 
-    def start(self, episode: Trajectory, prompt: Prompt) -> None:
+    def start(self, episode: Trajectory, draw: Draw) -> None:
         """Start an episode's agent. It first gets the responses that are on record."""
         index = episode.sample_index
         self._live[index] = None
@@ -78,11 +78,11 @@ class AgentPool:
             notify = functools.partial(self._stirred.put, index)
             score_text = functools.partial(
                 self._rewards.score,
-                prompt=prompt,
+                draw=draw,
                 sample_index=index,
                 tokenizer=self._chat.tokenizer,
             )
-            thread = EpisodeThread(self._agent, prompt.row, index, score_text, notify)
+            thread = EpisodeThread(self._agent, draw, index, score_text, notify)
             self._live[index] = EpisodeReplay(index, thread, TokenHistory(self._chat), self._limits)
         self.answer(episode)
 

@@ -31,13 +31,15 @@ class Scorer(Protocol):
     def keeps_token(self, token: str) -> bool:
         """Whether this special token belongs in a submission's `tagged_text`."""
 
-    def check_columns(self, setting: str, columns: Collection[str]) -> None:
-        """Refuse the data of a setting if it lacks a column that a reward takes."""
+    def check_columns(self, setting: str, columns: Collection[str], source: str | None) -> None:
+        """Refuse the data of a setting if it lacks a column that one of its rewards takes."""
 
     def set_progress(self, steps_done: int, last_step: int) -> None:
         """Note how far the run is, for the reward functions that ask."""
 
-    def unreadable_answers(self, answers: Iterable[tuple[str, str | None]]) -> list[str]:
+    def unreadable_answers(
+        self, answers: Iterable[tuple[str, str | None]], source: str | None
+    ) -> list[str]:
         """A line for each (place, answer) of the data that could never be scored."""
 
 
@@ -72,7 +74,7 @@ class SampledRollout(Rollout):
     ) -> None:
         self._sampler = sampler
         self._sampling = sampling
-        self._group_size = group_size
+        self.group_size = group_size
         self._hosts = hosts
         self._wait_seconds: dict[WaitCause, float] = defaultdict(float)
 

@@ -66,7 +66,7 @@ class Collector:
         by_data = step + math.ceil(groups / self._config.rollout.prompts_per_step)
         return min(by_data, self._config.run.max_steps or by_data)
 
-    def collect(self, rollout: Rollout, version: int) -> Collection:
+    def collect(self, rollout: Rollout, version: int, step: int) -> Collection:
         """Gather `prompts_per_step` groups, or fewer if the data or the refills run out.
 
         An accepted group keeps its place among those in flight until the step ends.
@@ -74,6 +74,8 @@ class Collector:
         settings = self._config.rollout
         in_flight = settings.prompts_in_flight
         before = self.state.ledger
+        skipped_before = self.source.skipped
+        self.source.start_step(step)
         ready = list(self.state.ready)
         running = list(self.state.running)
         collection = Collection()
@@ -88,16 +90,19 @@ class Collector:
                 break
             groups = rollout.advance(running, settings.round_tokens)
             running = [group for group in groups if not group.finished]
-            ready += self._sift([group for group in groups if group.finished], collection)
+            finished = [group for group in groups if group.finished]
+            self.source.observe(finished)
+            ready += self._sift(finished, collection)
             chosen = self._choose(ready, running, version)
         running = rollout.catch_up(running)
 
         collection.accepted.extend(chosen[index] for index in sorted(chosen))
         ready = [group for group in ready if group.draw.index not in chosen]
+        skipped = self.source.skipped - skipped_before
         ledger = Ledger(
             drawn=self.source.drawn,
             trained=before.trained + len(collection.accepted),
-            filtered=before.filtered + len(collection.filtered),
+            filtered=before.filtered + len(collection.filtered) + skipped,
             failed=before.failed + len(collection.failed),
             pending=len(ready) + len(running),
         )
@@ -112,7 +117,10 @@ class Collector:
     def metrics(self) -> dict[str, int]:
         epoch, offset = self.source.cursor
         counts = {"epoch": epoch, "offset": offset, **asdict(self.state.ledger)}
-        return {f"data/{name}": count for name, count in counts.items()}
+        if self._config.data.skip_solved_above or self.source.skipped:
+            counts["skipped"] = self.source.skipped
+        metrics = {f"data/{name}": count for name, count in counts.items()}
+        return metrics | self.source.source_metrics()
 
     def _draw(self, count: int) -> list[Draw]:
         if not count:

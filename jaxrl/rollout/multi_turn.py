@@ -88,7 +88,7 @@ class MultiTurnRollout(SampledRollout):
         """No more episodes run at once than training admits, or in lockstep than have a slot."""
         at_once = self._most_groups
         if not self._eager:
-            groups_per_replica = max(1, self._sampler.sizes.slots // self._group_size)
+            groups_per_replica = max(1, self._sampler.sizes.slots // self.group_size)
             at_once = min(at_once, self._sampler.replicas * groups_per_replica)
         whole_episode = self._limits.max_turns * self._limits.max_new_tokens
         undecided = self._progress.undecided
@@ -137,7 +137,7 @@ class MultiTurnRollout(SampledRollout):
         progress = self._progress
         progress.undecided.add(group.draw.index)
         recorded = {episode.sample_index: episode for episode in group.trajectories}
-        for index in group.draw.sample_indices(self._group_size):
+        for index in group.draw.sample_indices(self.group_size):
             progress.budgets[index] = progress.budgets.get(index, 0) + tokens
             if index in progress.episodes:
                 continue
@@ -146,14 +146,14 @@ class MultiTurnRollout(SampledRollout):
             if self._agents.is_running(index):
                 progress.asking.add(index)
             elif not episode.stop_reason:
-                self._agents.start(episode, group.draw.prompt)
+                self._agents.start(episode, group.draw)
                 if episode.turns:
                     progress.replaying.add(index)
 
     def _take_group(self, draw: Draw) -> Group:
         """A group as it stands. If it is finished, it leaves the rollout."""
         progress = self._progress
-        indices = draw.sample_indices(self._group_size)
+        indices = draw.sample_indices(self.group_size)
         group = Group(draw, tuple(progress.episodes[index] for index in indices))
         for index in indices if group.finished else ():
             del progress.episodes[index]
@@ -196,11 +196,11 @@ class MultiTurnRollout(SampledRollout):
         if event.score is None:
             self._note_open_turn(index)
             return
-        first = index - index % self._group_size
-        members = range(first, first + self._group_size)
+        first = index - index % self.group_size
+        members = range(first, first + self.group_size)
         if all(progress.episodes[member].stop_reason for member in members):
-            progress.undecided.discard(index // self._group_size)
-            self._sampler.forget(index // self._group_size)
+            progress.undecided.discard(index // self.group_size)
+            self._sampler.forget(index // self.group_size)
 
     def _note_open_turn(self, index: int) -> None:
         progress = self._progress
@@ -208,7 +208,7 @@ class MultiTurnRollout(SampledRollout):
             progress.asking.add(index)
         else:
             progress.paused.add(index)
-            progress.undecided.discard(index // self._group_size)
+            progress.undecided.discard(index // self.group_size)
 
     def _request(self, index: int) -> Request:
         episode = self._progress.episodes[index]
@@ -227,7 +227,7 @@ class MultiTurnRollout(SampledRollout):
             reply=turn.tokens,
             routes=routes,
             budget=self._progress.budgets[index],
-            group=index // self._group_size,
+            group=index // self.group_size,
             turn=len(earlier),
             computed_before=inherited,
             keeps_pages=True,

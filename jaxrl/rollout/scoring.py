@@ -99,7 +99,7 @@ class RoundScoring:
         draw = self._draws[trajectory.sample_index]
         prompt = draw.prompt
         completion = self._own_completions[trajectory.sample_index]
-        sample = replace(trajectory, completion=completion).as_sample(prompt)
+        sample = replace(trajectory, completion=completion).as_sample(draw)
         text = completion
         tagged_text = completion
         special = self._tokenizer.special_tokens

@@ -36,7 +36,7 @@ class SingleTurnRollout(SampledRollout):
     def advance(
         self, groups: Sequence[Group], tokens: int, *, keeps_routes: bool = True
     ) -> list[Group]:
-        size = self._group_size
+        size = self.group_size
         draws = {index: group.draw for group in groups for index in group.draw.sample_indices(size)}
         samples = {sample.sample_index: sample for sample in all_trajectories(groups)}
         requests = [

@@ -12,6 +12,7 @@ Nothing here loads a parameter, so a run checks all its input first, and a plan 
 import contextlib
 import dataclasses
 import datetime
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,29 +27,41 @@ from jaxrl.algorithms.distill import Distillation, check_same_tokens
 from jaxrl.algorithms.policy_gradient import PolicyGradient
 from jaxrl.algorithms.sft import SupervisedFineTuning
 from jaxrl.checkpoint.state import HubCommit
+from jaxrl.config.functions import function_name
 from jaxrl.config.parse import flatten
 from jaxrl.config.resolve import ResolvedConfig
-from jaxrl.config.schema import Config, ModelConfig, Paths
+from jaxrl.config.schema import Config, ModelConfig
 from jaxrl.data.conversations import ConversationSet
+from jaxrl.data.mixing import load_schedule
+from jaxrl.data.named_sets import NamedSets, label
 from jaxrl.data.prompt_source import PromptSource
 from jaxrl.data.prompts import PromptSet
 from jaxrl.data.tasks import TaskSet
+from jaxrl.distributed.hosts import HostGroup
 from jaxrl.distributed.mesh import bytes_per_device
 from jaxrl.distributed.randomness import Purpose
 from jaxrl.errors import InputError
 from jaxrl.metrics.progress import Progress
+from jaxrl.metrics.samples import RewardNames
 from jaxrl.models.loading import open_model
 from jaxrl.models.model import Model
 from jaxrl.models.spec import ModelSpec
 from jaxrl.rewards.functions import needs_answers
 from jaxrl.rewards.on_demand import OnDemandRewards
 from jaxrl.rewards.pool import RewardPool
+from jaxrl.rewards.table import RewardTable
 from jaxrl.rollout.base import Rollout, SampledRollout, Scorer
 from jaxrl.rollout.multi_turn import MultiTurnRollout
 from jaxrl.rollout.offline import OfflineRollout
 from jaxrl.rollout.single_turn import SingleTurnRollout
-from jaxrl.run.evaluate import EvalSets, Evaluator, LossEvaluator, SamplingEvaluator
-from jaxrl.run.limits import TokenLimits, conversation_limit, prompt_limit, turn_limit
+from jaxrl.run.evaluators import Evaluator, LossEvaluator, SamplingEvaluator
+from jaxrl.run.limits import (
+    TokenLimits,
+    conversation_limit,
+    prompt_limit,
+    turn_limit,
+    with_eval_limit,
+)
 from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sampling import Truncation
@@ -83,10 +96,26 @@ def open_rewards(config: Config, stack: contextlib.ExitStack) -> Rewards:
     return Rewards(scorer=stack.enter_context(contextlib.closing(RewardPool(config.reward))))
 
 
-def training_rewards(config: Config, rewards: Rewards, prompts: PromptSet) -> Rewards:
+def training_rewards(config: Config, rewards: Rewards, sources: NamedSets) -> Rewards:
     """Distillation only logs rewards, and does without them if the rows have no answers."""
-    has_no_use = needs_answers(config.scorers) and prompts[0].answer is None
+    has_no_use = all(
+        needs_answers(config.reward.functions_of(name)) and prompts[0].answer is None
+        for name, prompts in sources.items()
+    )
     return Rewards() if rewards.scorer and has_no_use else rewards
+
+
+def reward_names(config: Config) -> RewardNames:
+    agent = config.rollout.agent
+    if agent:
+        return lambda source: [function_name(agent)]
+    return RewardTable(config.reward).names_of
+
+
+def check_columns(rewards: Rewards, setting: str, sets: NamedSets) -> None:
+    if rewards.scorer:
+        for name, prompts in sets.items():
+            rewards.scorer.check_columns(label(setting, name), prompts.columns, name)
 
 
 def token_limits(config: Config, spec: ModelSpec) -> TokenLimits:
@@ -107,11 +136,18 @@ def token_limits(config: Config, spec: ModelSpec) -> TokenLimits:
 
 
 def read_prompts(
-    config: Config, paths: Paths, spec: ModelSpec, tokenizer: Tokenizer, *, held_out: bool = False
+    config: Config, name: str, spec: ModelSpec, tokenizer: Tokenizer, *, held_out: bool = False
 ) -> PromptSet:
+    """The rows of the training source, or of the `held_out` set, that has this name."""
+    paths = (config.data.eval_sets if held_out else config.data.sources)[name]
+    advice = spec.context_advice
+    if held_out and config.eval.of_set(name).max_new_tokens and not config.algorithm.supervised:
+        config = with_eval_limit(config, name)
+        advice += f" This set has eval.max_new_tokens={config.rollout.max_new_tokens}."
+        if not config.rollout.agent:
+            prompt_limit(config, spec, "eval.max_new_tokens")
     limit = token_limits(config, spec).row_tokens
     arguments = config.model.template_arguments
-    advice = spec.context_advice
     prompts: PromptSet
     if config.algorithm.supervised:
         prompts = ConversationSet(paths, config.data, tokenizer, limit, arguments, advice)
@@ -120,24 +156,39 @@ def read_prompts(
         prompts = TaskSet(paths, config.data, tokenizer, limit, needs_answers=False)
     else:
         needs_rewards = held_out or config.algorithm.min_scored > 0
-        has_answers = needs_rewards and needs_answers(config.reward.functions)
+        has_answers = needs_rewards and needs_answers(config.reward.functions_of(name))
         prompts = PromptSet(paths, config.data, tokenizer, limit, has_answers, arguments, advice)
     if spec.wrapper_type:
         prompts.unused.refuse_media()
     return prompts
 
 
-def build_prompt_source(config: Config, prompts: PromptSet) -> PromptSource:
-    return PromptSource(
-        prompts, seed=config.run.seed, shuffle=config.data.shuffle, epochs=config.run.epoch_limit
-    )
-
-
-def read_eval_sets(config: Config, model: Model) -> EvalSets:
+def read_sources(config: Config, model: Model) -> NamedSets:
     return {
-        name: read_prompts(config, paths, model.spec, model.tokenizer, held_out=True)
-        for name, paths in config.data.eval_sets.items()
+        name: read_prompts(config, name, model.spec, model.tokenizer)
+        for name in config.data.sources
     }
+
+
+def read_eval_sets(config: Config, model: Model) -> NamedSets:
+    return {
+        name: read_prompts(config, name, model.spec, model.tokenizer, held_out=True)
+        for name in config.data.eval_sets
+    }
+
+
+def build_prompt_source(config: Config, sources: NamedSets, hosts: HostGroup) -> PromptSource:
+    weights = config.data.weights
+    size = config.rollout.samples_per_prompt
+    share = config.data.skip_solved_above
+    return PromptSource(
+        sources,
+        seed=config.run.seed,
+        shuffle=config.data.shuffle,
+        epochs=config.run.epoch_limit,
+        weights=load_schedule(weights, sources, hosts) if isinstance(weights, str) else weights,
+        solved_count=next(n for n in range(size + 1) if n / size >= share) if share else None,
+    )
 
 
 # The teacher.
@@ -284,23 +335,36 @@ def training_sampler(
         return None
     size = config.rollout.samples_per_prompt
     groups = config.rollout.prompts_in_flight
-    if eval_lengths and config.rollout.slots_per_replica:
-        eval_samples = _eval_groups(config, eval_lengths) * config.eval.samples_per_prompt
-        groups = max(groups, math.ceil(eval_samples / size))
-    longest_prompt = _longest_prompt(config, [lengths, *eval_lengths])
+    longest_prompt = None if config.rollout.agent else int(lengths.max())
     demand = sampler_demand(config, model, groups, size, longest_prompt)
-    demand = dataclasses.replace(demand, held_bytes=held_bytes, must_fit=must_fit)
+    for of_set in _eval_demands(config, model, eval_lengths):
+        demand = _at_least_as_long(demand, of_set)
+        if config.rollout.slots_per_replica:
+            groups = max(groups, math.ceil(of_set.groups * of_set.group_size / size))
+    demand = dataclasses.replace(demand, groups=groups, held_bytes=held_bytes, must_fit=must_fit)
     return build_sampler(config, model, demand)
 
 
-def eval_sampler(config: Config, model: Model, lengths: Sequence[np.ndarray]) -> Sampler | None:
-    """The sampler of an evaluation that is not part of a run."""
+def eval_sampler(
+    config: Config, model: Model, lengths: Sequence[np.ndarray], held_bytes: int | None = None
+) -> Sampler | None:
+    """A sampler for evaluations alone. By default only the model is held beside it."""
     if config.algorithm.supervised:
         return None
-    groups = _eval_groups(config, lengths)
-    size = config.eval.samples_per_prompt
-    demand = sampler_demand(config, model, groups, size, _longest_prompt(config, lengths))
+    demands = _eval_demands(config, model, lengths)
+    widest = max(demands, key=lambda demand: demand.groups * demand.group_size)
+    demand = dataclasses.replace(
+        functools.reduce(_at_least_as_long, demands, widest),
+        truncation=_eval_truncation(config, Truncation()),
+        held_bytes=held_bytes or widest.held_bytes,
+    )
     return build_sampler(config, model, demand)
+
+
+def needs_eval_sampler(config: Config) -> bool:
+    """Whether evaluation has a top-p or top-k that would slow training's own programs down."""
+    of_training = Truncation().covering([rollout_params(config)])
+    return _eval_truncation(config, of_training) != of_training
 
 
 def sampler_demand(
@@ -334,16 +398,46 @@ def build_sampler(config: Config, model: Model, demand: Demand) -> Sampler:
     )
 
 
-def _longest_prompt(config: Config, lengths: Sequence[np.ndarray]) -> int | None:
-    return None if config.rollout.agent else max(int(of_set.max()) for of_set in lengths)
+def _eval_demands(config: Config, model: Model, lengths: Sequence[np.ndarray]) -> list[Demand]:
+    """The work of each evaluation set, whose rows have these lengths."""
+    demands = []
+    for name, of_set in zip(config.data.eval_sets, lengths, strict=True):
+        settings = config.eval.of_set(name)
+        size = settings.samples_per_prompt
+        groups = len(of_set)
+        longest_prompt: int | None = int(of_set.max())
+        if config.rollout.agent:
+            groups = min(groups, config.rollout.groups_at_once(size))
+            longest_prompt = None
+        demand = sampler_demand(with_eval_limit(config, name), model, groups, size, longest_prompt)
+        if settings.max_new_tokens and not config.rollout.agent:
+            longest_name = "the longest prompt with eval.max_new_tokens"
+            demand = dataclasses.replace(demand, longest_name=longest_name)
+        demands.append(demand)
+    return demands
 
 
-def _eval_groups(config: Config, lengths: Sequence[np.ndarray]) -> int:
-    """How many groups an evaluation samples at a time."""
-    rows = max(map(len, lengths))
-    if config.rollout.agent:
-        return min(rows, config.rollout.groups_at_once(config.eval.samples_per_prompt))
-    return rows
+def _at_least_as_long(demand: Demand, other: Demand) -> Demand:
+    longer = max(demand, other, key=lambda each: each.longest_tokens)
+    return dataclasses.replace(
+        demand, longest_tokens=longer.longest_tokens, longest_name=longer.longest_name
+    )
+
+
+def _eval_truncation(config: Config, least: Truncation) -> Truncation:
+    return least.covering(_eval_params(config, name) for name in config.data.eval_sets)
+
+
+def _eval_params(config: Config, name: str) -> SamplingParams:
+    settings = config.eval.of_set(name)
+    is_greedy = not settings.temperature
+    return SamplingParams(
+        key=sampling_key(config.run.seed, Purpose.EVAL),
+        max_new_tokens=settings.max_new_tokens or config.rollout.max_new_tokens,
+        temperature=settings.temperature,
+        top_p=1.0 if is_greedy else settings.top_p or 1.0,
+        top_k=0 if is_greedy else settings.top_k or 0,
+    )
 
 
 # The rollout and the evaluator.
@@ -364,24 +458,29 @@ def build_evaluator(
     sampler: Sampler | None,
     rewards: Rewards,
     progress: Progress,
-    sets: EvalSets,
+    sets: NamedSets,
 ) -> Evaluator:
     trainer = loss_trainer(config, model, [prompts.lengths for prompts in sets.values()])
     if trainer:
         return LossEvaluator(sets=sets, trainer=trainer)
     assert sampler is not None
-    if rewards.scorer:
-        for name, prompts in sets.items():
-            rewards.scorer.check_columns(f"data.eval {name}".strip(), prompts.columns)
-    sampling = SamplingParams(
-        key=sampling_key(config.run.seed, Purpose.EVAL),
-        max_new_tokens=config.rollout.max_new_tokens,
-        temperature=config.eval.temperature,
-    )
-    size = config.eval.samples_per_prompt
+    check_columns(rewards, "data.eval", sets)
+    rollouts = {}
+    for name in sets:
+        rollouts[name] = _sampled_rollout(
+            with_eval_limit(config, name),
+            model,
+            sampler,
+            rewards,
+            progress,
+            sampling=_eval_params(config, name),
+            group_size=config.eval.of_set(name).samples_per_prompt,
+        )
     return SamplingEvaluator(
         sets=sets,
-        rollout=_sampled_rollout(config, model, sampler, rewards, progress, sampling, size),
+        rollouts=rollouts,
+        reward_names=reward_names(config),
+        further_functions=RewardTable(config.reward).names if rewards.agent else (),
         needs_scores=config.reward.max_unscored_share < 1,
         progress=progress,
         hosts=model.hosts,

@@ -11,7 +11,9 @@ from jaxrl.config.parse import flatten, updated
 from jaxrl.config.paths import absolutize_paths
 from jaxrl.config.resolve import resolve
 from jaxrl.config.schema import Config
+from jaxrl.config.set_names import unknown_names
 from jaxrl.data.framing import frame
+from jaxrl.data.named_sets import fingerprint
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import InputError
 from jaxrl.metrics.performance import Compilations
@@ -20,6 +22,7 @@ from jaxrl.models.hf.export import export_model
 from jaxrl.models.loading import TrainedModel, open_model
 from jaxrl.models.network import Params
 from jaxrl.run import build, warnings
+from jaxrl.run.evaluators import EvalResult
 from jaxrl.run.limits import prompt_limit
 from jaxrl.run.resume import check_hosts_agree
 from jaxrl.storage.paths import Location, locate, matching_files, read_json
@@ -66,7 +69,8 @@ class InferenceModel:
         return self._trained.params(), state.trainer.updates
 
 
-def evaluate(given: Config, checkpoint: CheckpointRef | None, hosts: HostGroup) -> dict[str, float]:
+def evaluate(given: Config, checkpoint: CheckpointRef | None, hosts: HostGroup) -> EvalResult:
+    """An evaluation of all sets. Its metrics have the `step` too."""
     config = resolve(given)
     if not config.data.eval_sets:
         raise InputError("data.eval is not set; give --config.data.eval=FILE.")
@@ -76,16 +80,18 @@ def evaluate(given: Config, checkpoint: CheckpointRef | None, hosts: HostGroup) 
             policy = InferenceModel(config, checkpoint, hosts)
             model = policy.model
             sets = build.read_eval_sets(config, model)
-            fingerprints = [(name, prompts.fingerprint) for name, prompts in sets.items()]
-            policy.check(progress, {"data.eval": fingerprints})
+            policy.check(progress, {"data.eval": fingerprint(sets)})
             sampler = build.eval_sampler(config, model, [each.lengths for each in sets.values()])
             evaluator = build.build_evaluator(config, model, sampler, rewards, progress, sets)
         if hosts.is_leader:
-            warnings.warn_of_rows(progress, rewards.scorer, None, sets)
+            warnings.warn_of_rows(progress, rewards.scorer, "data.eval", sets)
+        for problem in unknown_names(config):  # They may be meant for the run's own sets.
+            progress.warn(problem)
         params, version = policy.load(progress)
         progress.doing("evaluating")
-        metrics = evaluator.evaluate(params, version)
-    return {"step": checkpoint.state.step if checkpoint else 0, **metrics}
+        step = checkpoint.state.step if checkpoint else 0
+        result = evaluator.evaluate(params, version, step, list(sets))
+    return dataclasses.replace(result, metrics={"step": step, **result.metrics})
 
 
 def sample(
@@ -130,7 +136,7 @@ def export(
     """Write a checkpoint as a Hugging Face folder, reading only one file's parameters at a time."""
     stored = flatten(absolutize_paths(checkpoint.state.config))
     for name, value in flatten(config).items():
-        is_read = name in _READ_BY_EXPORT or name.startswith("mesh.")
+        is_read = name in (*_READ_BY_EXPORT, "checkpoint.keep_best") or name.startswith("mesh.")
         if value != stored[name] and not is_read:
             raise InputError(
                 f"export reads no setting but {', '.join(_READ_BY_EXPORT)}, so not {name}; "

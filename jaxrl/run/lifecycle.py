@@ -22,14 +22,14 @@ from jaxrl.metrics.progress import Progress
 from jaxrl.metrics.wandb_writer import check_wandb
 from jaxrl.models.model import Model
 from jaxrl.run import warnings
-from jaxrl.run.build import training_rewards
+from jaxrl.run.build import reward_names, training_rewards
 from jaxrl.run.checks import NothingPassed
 from jaxrl.run.describe import describe_layout, describe_run
 from jaxrl.run.evaluate import Evaluation
 from jaxrl.run.loop import run_steps
 from jaxrl.run.monitor import Monitor
 from jaxrl.run.prepare import Parts, prepare
-from jaxrl.run.resume import is_finished
+from jaxrl.run.resume import has_other_data, is_finished
 from jaxrl.run.saving import Checkpointer
 from jaxrl.run.workdir import Workdir
 from jaxrl.storage.paths import locate_workdir
@@ -69,9 +69,11 @@ def _start(
                 workdir.check_never_saved()
             progress.doing("checking the rewards, the model and the data", announce=True)
             parts = prepare(config, saved, hosts, progress, stack)
-        if summary and is_finished(summary, saved, parts.collector):
-            step = summary["step"]
-            progress.say(f"finished at step {step}; raise run.max_steps or run.max_epochs to go on")
+        if summary and is_finished(summary, saved, parts.state, parts.collector):
+            advice = "raise run.max_steps or run.max_epochs"
+            if summary["end_reason"] == "solved":
+                advice = "every row is solved, so change data.train or data.skip_solved_above"
+            progress.say(f"finished at step {summary['step']}; {advice} to go on")
             return summary
         hosts.check_interrupt()
         if summary and not saved:
@@ -79,11 +81,12 @@ def _start(
 
         workdir.acquire()
         progress.say(f"using {describe_layout(parts.engine)}")
-        _warn_at_start(parts, progress, checks_rows=hosts.is_leader and not saved)
+        has_new_rows = not saved or has_other_data(saved, parts.state)
+        _warn_at_start(parts, progress, checks_rows=hosts.is_leader and has_new_rows)
         stack.callback(parts.engine.trainer.wait_for_compilation)
         _load(parts, saved, workdir, progress)
         description = describe_run(parts.config, parts.engine)
-        workdir.open(saved, description, config.checkpoint.keep)
+        workdir.open(saved, description, config.checkpoint)
         if config.log.wandb_project:
             workdir.mirror_to_wandb(config.log.wandb_project, description, progress.say)
         del saved  # Its carried samples are large, and the collector has them now.
@@ -104,8 +107,9 @@ def _warn_at_start(parts: Parts, progress: Progress, *, checks_rows: bool) -> No
     config = parts.config
     warnings.warn_of_settings(progress, parts.state.config)
     if checks_rows:
-        scorer = training_rewards(config, parts.rewards, parts.prompts).scorer
-        warnings.warn_of_rows(progress, scorer, parts.prompts, parts.eval_sets)
+        scorer = training_rewards(config, parts.rewards, parts.sources).scorer
+        warnings.warn_of_rows(progress, scorer, "data.train", parts.sources)
+        warnings.warn_of_rows(progress, scorer, "data.eval", parts.eval_sets)
     steps_left = parts.collector.last_step(parts.state.step) - parts.state.step
     updates_left = min(
         steps_left * config.updates_per_step, config.planned_updates(parts.collector.remaining)
@@ -156,14 +160,15 @@ def _run(
         trainers=[trainer, *algorithm.frozen_models.values()],
         collector=parts.collector,
         scorer=parts.rewards.scorer or parts.rewards.on_demand,
+        reward_names=reward_names(config),
         workdir=workdir,
         progress=progress,
         compilations=compilations,
     )
     evaluation = Evaluation(
+        config=config,
         evaluator=parts.evaluator,
         make_late_evaluator=parts.make_late_evaluator,
-        every_steps=config.eval.every_steps,
         trainer=trainer,
         workdir=workdir,
         progress=progress,
@@ -190,7 +195,7 @@ def _run(
                 evaluation=evaluation,
                 checkpointer=checkpointer,
             )
-            evaluation.run(step)
+            evaluation.run_last(step)
             checkpointer.save()
         except (Interrupted, SharedRunError) as error:
             parts.rollout.release()
@@ -204,15 +209,19 @@ def _run(
 def _finish(parts: Parts, step: int, workdir: Workdir, progress: Progress) -> dict[str, Any]:
     trained = parts.engine.trainer.load()
     max_steps = parts.config.run.max_steps
+    source = parts.collector.source
+    warnings.warn_of_solved_sources(progress, source)
+    end_reason = "solved" if source.is_solved else "max_epochs"
     summary = {
-        "end_reason": "max_steps" if max_steps and step >= max_steps else "max_epochs",
+        "end_reason": "max_steps" if max_steps and step >= max_steps else end_reason,
         "step": step,
         "train/updates": trained.updates,
         "train/skipped_updates": trained.skipped_updates,
         **parts.collector.metrics(),
     }
-    if parts.prompts.dropped:
-        summary["data/dropped_rows"] = parts.prompts.dropped
+    dropped_rows = sum(prompts.dropped for prompts in parts.sources.values())
+    if dropped_rows:
+        summary["data/dropped_rows"] = dropped_rows
     workdir.write_summary(summary)
     if not trained.updates:
         progress.warn(

@@ -27,15 +27,17 @@ def run_steps(
     """Train from `step` until the limit on steps or epochs, and return the last step."""
     while True:
         monitor.tell_rewards_of_progress(step)
-        evaluation.run_if_due(step)
-        checkpointer.save_if_due()
         if step >= collector.last_step(step):
             return step
+        evaluation.run_if_due(step)
+        if evaluation.is_best(step):
+            checkpointer.save(even_at_start=True)
+        checkpointer.save_if_due()
 
         with monitor.profile(step + 1):
             with monitor.phase("sampling"):
                 rollout.set_params(trainer.params, trainer.version)  # It hands them to the sampler.
-                batch = collector.collect(rollout, trainer.version)
+                batch = collector.collect(rollout, trainer.version, step + 1)
                 token_counts = rollout.release()  # The KV cache's memory goes to the update.
             # The accepted groups are trained on: by default, all whose rewards did not fail.
             monitor.check_batch(step + 1, batch)

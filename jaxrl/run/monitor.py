@@ -11,8 +11,7 @@ from jaxrl.metrics.diagnosis import Diagnosis
 from jaxrl.metrics.performance import Compilations, peak_flops, performance_metrics
 from jaxrl.metrics.profile import traced
 from jaxrl.metrics.progress import Progress
-from jaxrl.metrics.samples import sample_metrics
-from jaxrl.rewards.functions import metric_names
+from jaxrl.metrics.samples import RewardNames, sample_metrics
 from jaxrl.rewards.on_demand import OnDemandRewards
 from jaxrl.rollout.base import Scorer
 from jaxrl.rollout.collector import Collection, Collector
@@ -36,6 +35,7 @@ class Monitor:
         trainers: Sequence[Trainer],
         collector: Collector,
         scorer: Scorer | OnDemandRewards | None,
+        reward_names: RewardNames,
         workdir: Workdir,
         progress: Progress,
         compilations: Compilations,
@@ -46,6 +46,7 @@ class Monitor:
         self._model = trainers[0].model
         self._collector = collector
         self._scorer = scorer
+        self._reward_names = reward_names
         self._workdir = workdir
         self._progress = progress
         self._compilations = compilations
@@ -81,7 +82,7 @@ class Monitor:
 
     def check_batch(self, step: int, batch: Collection) -> None:
         """Raise if the run must not go on from this collection."""
-        if not batch.accepted:
+        if batch.rejected and not batch.accepted:
             self._log_samples("final", batch.rejected)
         check_collection(self._config, batch, step, is_exhausted=not self._collector.remaining)
         self._progress.unscored(batch.rejected + batch.accepted)
@@ -97,7 +98,7 @@ class Monitor:
         groups = [*trained, *rejected]
         flops = sum(trainer.flops for trainer in self._trainers)
         metrics = update_metrics | self._collector.metrics()
-        metrics |= sample_metrics(groups, metric_names(self._config.scorers))
+        metrics |= sample_metrics(groups, self._reward_names)
         metrics |= performance_metrics(
             self._model.network,
             counts,
@@ -133,6 +134,7 @@ class Monitor:
             metrics["perf/step_seconds"],
             agents_score=bool(on_demand and on_demand.was_used),
         )
+        warnings.warn_of_solved_sources(self._progress, self._collector.source)
         for message in self._diagnosis.observe(metrics):
             self._progress.warn(message)
         if trained_groups < settings.prompts_per_step and self._collector.remaining:

@@ -10,8 +10,8 @@ from jaxrl.checkpoint.state import RunIdentity, RunState, TrainerState
 from jaxrl.config.functions import digest_files
 from jaxrl.config.resolve import ResolvedConfig, resolve
 from jaxrl.config.schema import Config
+from jaxrl.data.named_sets import NamedSets, fingerprint, joined_lengths
 from jaxrl.data.prompt_source import PromptSource
-from jaxrl.data.prompts import PromptSet
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.distributed.mesh import bytes_per_device
 from jaxrl.metrics.progress import Progress
@@ -20,7 +20,8 @@ from jaxrl.rollout.base import Rollout
 from jaxrl.rollout.collector import Collector
 from jaxrl.rollout.filters import load_filter
 from jaxrl.run import build
-from jaxrl.run.evaluate import EvalSets, Evaluator
+from jaxrl.run.evaluate import check_best_metric
+from jaxrl.run.evaluators import Evaluator
 from jaxrl.run.resume import check_hosts_agree, check_resume, restore_collector
 
 
@@ -33,8 +34,8 @@ class Parts:
     """The state at the first step, which is the checkpoint's if there is one."""
     changes: list[str]
     """What a resume changes."""
-    prompts: PromptSet
-    eval_sets: EvalSets
+    sources: NamedSets
+    eval_sets: NamedSets
     rewards: build.Rewards
     engine: build.Engine
     rollout: Rollout
@@ -64,17 +65,18 @@ def prepare(
     model = open_model(
         config.model, config.mesh, hosts, seed=config.run.seed, date=day, stored_commit=commit
     )
-    prompts = build.read_prompts(config, config.data.train, model.spec, model.tokenizer)
+    sources = build.read_sources(config, model)
+    lengths = joined_lengths(sources)
     eval_sets = build.read_eval_sets(config, model)
     model.check_kernels(progress.warn)
     teacher = build.open_teacher(config, model, teacher_commit, progress.warn)
 
-    source = build.build_prompt_source(config, prompts)
+    source = build.build_prompt_source(config, sources, hosts)
     identity = RunIdentity(
         date=date,
         planned_updates=saved.identity.planned_updates if saved else _planned(config, source),
-        data_rows=len(prompts),
-        data_fingerprint=prompts.fingerprint,
+        data_rows=len(lengths),
+        data_fingerprint=fingerprint(sources),
         # A resume from a copy on disk keeps the commits, for a later one from the hub.
         hub_commit=model.files.hub_commit or commit,
         teacher_hub_commit=(teacher.files.hub_commit if teacher else None) or teacher_commit,
@@ -82,28 +84,30 @@ def prepare(
     config = with_decay_length(config, identity.planned_updates)
     collector = Collector(source, config, load_filter(config.rollout.group_filter, hosts), hosts)
     eval_lengths = [held_out.lengths for held_out in eval_sets.values()]
-    engine = build.build_engine(config, model, teacher, prompts.lengths, eval_lengths)
-    rewards_in_training = build.training_rewards(config, rewards, prompts)
-    if rewards_in_training.scorer:
-        rewards_in_training.scorer.check_columns("data.train", prompts.columns)
+    engine = build.build_engine(config, model, teacher, lengths, eval_lengths)
+    rewards_in_training = build.training_rewards(config, rewards, sources)
+    build.check_columns(rewards_in_training, "data.train", sources)
     rollout = build.build_rollout(config, model, engine.sampler, rewards_in_training, progress)
-    evaluator = None
-    if eval_sets:
-        evaluator = build.build_evaluator(
-            config, model, engine.sampler, rewards, progress, eval_sets
-        )
 
-    def make_late_evaluator() -> Evaluator:
-        """The starting parameters will lie beside the trained ones, so the pool is smaller."""
-        held_bytes = sum(engine.held_bytes.values()) + bytes_per_device(model.abstract_trained)
-        sampler = build.training_sampler(config, model, prompts.lengths, eval_lengths, held_bytes)
+    def make_evaluator(more_bytes: int = 0) -> Evaluator:
+        """With `more_bytes` held on each device, its sampler has a smaller pool."""
+        held_bytes = sum(engine.held_bytes.values()) + more_bytes
+        sampler = engine.sampler
+        if build.needs_eval_sampler(config):
+            sampler = build.eval_sampler(config, model, eval_lengths, held_bytes)
+        elif more_bytes:
+            sampler = build.training_sampler(config, model, lengths, eval_lengths, held_bytes)
         return build.build_evaluator(config, model, sampler, rewards, progress, eval_sets)
+
+    evaluator = make_evaluator() if eval_sets else None
+    if evaluator and config.checkpoint.keep_best:
+        check_best_metric(config.checkpoint.keep_best, evaluator)
 
     contents = {
         "model.path": model.fingerprint,
         "algorithm.teacher_path": teacher and teacher.fingerprint,
-        "data.train": prompts.fingerprint,
-        "data.eval": [(name, held_out.fingerprint) for name, held_out in eval_sets.items()],
+        "data.train": identity.data_fingerprint,
+        "data.eval": fingerprint(eval_sets),
     }
     check_hosts_agree(config, contents, hosts)
     scorers = config.scorers if rewards.scorer or rewards.agent else ()
@@ -136,14 +140,15 @@ def prepare(
         config=config,
         state=state,
         changes=changes,
-        prompts=prompts,
+        sources=sources,
         eval_sets=eval_sets,
         rewards=rewards,
         engine=engine,
         rollout=rollout,
         collector=collector,
         evaluator=evaluator,
-        make_late_evaluator=make_late_evaluator,
+        # The starting parameters will then lie beside the trained ones.
+        make_late_evaluator=lambda: make_evaluator(bytes_per_device(model.abstract_trained)),
     )
 
 

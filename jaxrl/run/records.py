@@ -34,16 +34,11 @@ class Records:
         self._store = store
         self._warn = warn
         self._events_file = ""
-        self._evaluated_steps: set[int] = set()
         self._unwritten: dict[str, str] = {}
 
-    @property
-    def notes(self) -> dict[str, Any]:
+    def notes(self, evaluated_steps: Iterable[int]) -> dict[str, Any]:
         """What a checkpoint must know for `rewind`."""
-        return {
-            "evaluated_steps": sorted(self._evaluated_steps),
-            "unwritten": dict(self._unwritten),
-        }
+        return {"evaluated_steps": sorted(evaluated_steps), "unwritten": dict(self._unwritten)}
 
     def add_metrics(self, name: str, step: int, metrics: Mapping[str, float]) -> None:
         """Add a step's line to a file. JSON has no NaN or infinity, so those become null."""
@@ -51,8 +46,19 @@ class Records:
         self.add_lines(name, [{"step": step, **finite}])
         with self._noting_failure(self._events_file):
             self._store.append(self._events_file, tensorboard.scalars(step, metrics))
-        if name == "eval.jsonl":
-            self._evaluated_steps.add(step)
+
+    def drop_evaluation(self, step: int) -> None:
+        """Remove the record of the last evaluation, which is of this step."""
+        with self._noting_failure("eval.jsonl"):
+            self._store.sync()
+            self._truncate("eval.jsonl", step - 1, expected=())
+
+    def replace_lines(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        """Write a file anew. Like added lines, these are not lost if the write fails."""
+        with self._noting_failure(name):
+            if (self._path / name).is_file():
+                (self._path / name).unlink()
+        self.add_lines(name, records)
 
     def add_lines(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         lines = "".join(json.dumps(record) + "\n" for record in records)
@@ -65,21 +71,21 @@ class Records:
         with self._noting_failure(name):
             self._store.replace(name, content)
 
-    def rewind(self, saved: RunState | None) -> set[int]:
-        """Drop what is newer than a checkpoint, and return the steps whose evaluations remain."""
+    def rewind(self, saved: RunState | None) -> None:
+        """Drop what is newer than a checkpoint."""
         last_step = saved.step if saved else -1
         notes = read_notes(self._path, saved.step) if saved else {}
-        for name in names_in(self._path / "samples"):
-            stem = name.removesuffix(".jsonl")
-            is_later = stem == "final" or (stem.isdecimal() and int(stem) > last_step)
-            if stem != name and is_later:
-                (self._path / "samples" / name).unlink()
+        for folder in ("samples", "eval_samples"):
+            for name in names_in(self._path / folder):
+                stem = name.removesuffix(".jsonl")
+                is_later = stem == "final" or (stem.isdecimal() and int(stem) > last_step)
+                if stem != name and is_later:
+                    (self._path / folder / name).unlink()
         for name, lines in notes.get("unwritten", {}).items():
             self._complete(name, lines.encode())
         self._truncate("metrics.jsonl", last_step, range(1, last_step + 1))
         evaluated = notes.get("evaluated_steps", _due_evaluations(saved))
-        self._evaluated_steps = self._truncate("eval.jsonl", last_step, evaluated)
-        return set(self._evaluated_steps)
+        self._truncate("eval.jsonl", last_step, evaluated)
 
     def start_events(self, first_step: int) -> None:
         earlier_starts = len(names_in(self._path / "tensorboard"))
@@ -92,8 +98,8 @@ class Records:
             whole_lines = content[: content.rfind(b"\n") + 1]
             self._store.replace(name, whole_lines + lines)
 
-    def _truncate(self, name: str, last_step: int, expected: Iterable[int]) -> set[int]:
-        """Keep the readable lines up to `last_step`, and return their steps."""
+    def _truncate(self, name: str, last_step: int, expected: Iterable[int]) -> None:
+        """Keep the readable lines up to `last_step`."""
         lines = read_step_lines(self._path / name, last_step)
         missing = set(expected) - lines.by_step.keys()
         is_changed = lines.kept != lines.original
@@ -108,7 +114,6 @@ class Records:
             self._warn(f"{self._path / name} {', and '.join(problems)}; training is not affected")
         if is_changed:
             self._store.replace(name, lines.kept)
-        return set(lines.by_step)
 
     @contextlib.contextmanager
     def _noting_failure(self, name: str) -> Iterator[None]:

@@ -43,6 +43,7 @@ _SCORE_A_GROUP = (
     "rollout.max_context_tokens",
     "rollout.limit_reward",
     "reward.functions",
+    "reward.by_source",
     "reward.weights",
     "reward.arguments",
     "reward.answer_pattern",
@@ -78,9 +79,12 @@ def check_resume(saved: RunState, now: RunState) -> list[str]:
             "algorithm.teacher_path holds another model than before; to go on with that one, or "
             "with the old, name it by another path, such as WORKDIR/checkpoints/STEP"
         )
-    if saved.identity.data_fingerprint != now.identity.data_fingerprint:
+    if has_other_data(saved, now) and not now.config.data.allow_change:
         rows = f"{saved.identity.data_rows} rows -> {now.identity.data_rows}"
-        refused.append(f"data.train: other rows, prompts or answers ({rows})")
+        refused.append(
+            f"data.train: other sources, rows, prompts or answers ({rows}); "
+            "data.allow_change=True goes on with them"
+        )
         refused += [changes[name] for name in _SHAPE_THE_ROWS if name in changes]
     if refused:
         raise InputError(
@@ -92,13 +96,29 @@ def check_resume(saved: RunState, now: RunState) -> list[str]:
 
 def restore_collector(collector: Collector, saved: RunState, now: RunState) -> list[str]:
     """Give the collector its carried groups back, and describe any change to them."""
-    state = format_v1.decode_collector(saved.collector, collector.source.get, saved.routes)
+    if has_other_data(saved, now):
+        return _start_other_data(collector, format_v1.decode_position(saved.collector))
+    state = format_v1.decode_collector(saved, collector.source.get)
     if not state.ledger.pending or _scores_alike(saved, now):
         collector.restore(state)
         return []
     rollout = now.config.rollout
     collector.restore(reopened(state, rollout.max_new_tokens, has_agent=bool(rollout.agent)))
     return ["how groups are judged, so the carried ones are scored anew"]
+
+
+def has_other_data(saved: RunState, now: RunState) -> bool:
+    return saved.identity.data_fingerprint != now.identity.data_fingerprint
+
+
+def _start_other_data(collector: Collector, before: CollectorState) -> list[str]:
+    """The ledger and the draws' numbers go on. The carried groups have lost their rows."""
+    carried = before.ledger.pending
+    ledger = replace(before.ledger, filtered=before.ledger.filtered + carried, pending=0)
+    collector.source.count_on_from(before.source_state)
+    collector.restore(CollectorState(source_state=collector.source.get_state(), ledger=ledger))
+    dropped = f"; {carried} carried group(s) of the old ones count as filtered" if carried else ""
+    return [f"the training rows, which are drawn from their start{dropped}"]
 
 
 def reopened(state: CollectorState, max_new_tokens: int, has_agent: bool = False) -> CollectorState:
@@ -126,11 +146,17 @@ def reopened(state: CollectorState, max_new_tokens: int, has_agent: bool = False
     return replace(state, ready=(), running=tuple(running))
 
 
-def is_finished(summary: Mapping[str, Any], saved: RunState | None, collector: Collector) -> bool:
-    """Whether the run that wrote this summary has nothing left to do, as no limit was raised."""
+def is_finished(
+    summary: Mapping[str, Any], saved: RunState | None, now: RunState, collector: Collector
+) -> bool:
+    """Whether the run that wrote this summary has nothing left to do, with the present limits."""
     step = summary["step"]
     if saved and saved.step < step:
         return False
+    if saved and has_other_data(saved, now):
+        return collector.last_step(step) <= step
+    if saved and summary["end_reason"] == "solved":  # The last rows may be so in no checkpoint.
+        return saved.config.data == now.config.data or collector.last_step(step) <= step
     # Groups that were rejected after the last step are in the summary, and in no checkpoint.
     ledger = collector.state.ledger
     gone_by_checkpoint = ledger.drawn - ledger.pending
@@ -168,7 +194,12 @@ def _scores_alike(before: RunState, after: RunState) -> bool:
 def _portable(config: Config) -> dict[str, Any]:
     """The settings, with no word of where the user's functions lie."""
     values = flatten(config)
-    for name in FUNCTION_SETTINGS:
-        specs = values[name] if isinstance(values[name], tuple) else [values[name] or ""]
-        values[name] = [without_folder(spec) for spec in specs]
-    return values
+    return values | {name: _without_folders(values[name]) for name in FUNCTION_SETTINGS}
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [_without_folders(item) for item in value]
+    return without_folder(value) if isinstance(value, str) else value

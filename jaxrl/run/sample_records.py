@@ -1,8 +1,15 @@
-"""The objects of `samples/*.jsonl`. Their keys are public."""
+"""The objects of `samples/` and `eval_samples/`. Their keys are public."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxrl.types import Draw, Trajectory
+from jaxrl.types import Draw, Group, Trajectory
+
+
+def sample_records(groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
+    for group in groups:
+        for trajectory in group.trajectories:
+            yield sample_record(group.draw, trajectory)
 
 
 def sample_record(draw: Draw, trajectory: Trajectory) -> dict[str, Any]:
@@ -11,6 +18,7 @@ def sample_record(draw: Draw, trajectory: Trajectory) -> dict[str, Any]:
     record = {
         "sample_index": trajectory.sample_index,
         "draw_index": draw.index,
+        "source": draw.source,
         "epoch": draw.epoch,
         "row_index": draw.row_index,
         "prompt": draw.prompt.content,
@@ -23,8 +31,10 @@ def sample_record(draw: Draw, trajectory: Trajectory) -> dict[str, Any]:
         "stop_reason": trajectory.stop_reason,
         "reward": score.reward,
         "advantage": trajectory.advantage,
-        "status": _status(trajectory),
+        "status": _status(draw, trajectory),
     }
+    if draw.is_eval:
+        record["correct"] = score.correct
     turns = trajectory.turns
     if trajectory.is_episode:
         record["prompt_tokens"] = turns[0].prompt_tokens if turns else []
@@ -38,10 +48,12 @@ def sample_record(draw: Draw, trajectory: Trajectory) -> dict[str, Any]:
     return record
 
 
-def _status(trajectory: Trajectory) -> str:
+def _status(draw: Draw, trajectory: Trajectory) -> str:
     if trajectory.advantage is not None:
         return "trained"
-    return "filtered" if trajectory.score.failure is None else "unscored"
+    if trajectory.score.failure is not None:
+        return "unscored"
+    return "evaluated" if draw.is_eval else "filtered"
 
 
 def _episode_turns(episode: Trajectory) -> list[dict[str, Any]]:

@@ -1,11 +1,11 @@
 """Warnings: things that a user should hear of, though the run can go on."""
 
 import itertools
-from collections.abc import Mapping
 
 from jaxrl.config.consistency import changed_scoring, unused_settings
 from jaxrl.config.schema import Config, OptimizerConfig, RolloutConfig
-from jaxrl.data.prompts import PromptSet
+from jaxrl.data.named_sets import NamedSets, label
+from jaxrl.data.prompt_source import PromptSource
 from jaxrl.metrics.progress import Progress
 from jaxrl.rollout.base import Scorer
 from jaxrl.trainer.optimizer import scheduled_rate
@@ -18,22 +18,16 @@ _NEGLIGIBLE_SECONDS = 0.25
 """In a step that is hardly longer, a wait is the cost of a message, which no setting lowers."""
 
 
-def warn_of_rows(
-    progress: Progress,
-    scorer: Scorer | None,
-    train: PromptSet | None,
-    held_out: Mapping[str, PromptSet],
-) -> None:
-    sets = {"data.train": train} if train else {}
-    sets |= {f"data.eval {name}".strip(): prompts for name, prompts in held_out.items()}
-    for name, prompts in sets.items():
+def warn_of_rows(progress: Progress, scorer: Scorer | None, setting: str, sets: NamedSets) -> None:
+    for source, prompts in sets.items():
+        name = label(setting, source)
         if prompts.dropped:
             total = len(prompts) + prompts.dropped
             progress.warn(f"{name}: dropped {prompts.dropped} overlong prompt(s) of {total}")
         for warning in prompts.unused.warnings():
             progress.warn(f"{name}: {warning}")
         answers = itertools.islice(prompts.answers(), _CHECKED_ROWS)
-        lines = scorer.unreadable_answers(answers) if scorer else []
+        lines = scorer.unreadable_answers(answers, source) if scorer else []
         if lines:
             listed = "".join(f"\n  {line}" for line in lines[:_LISTED_ROWS])
             progress.warn(
@@ -46,6 +40,17 @@ def warn_of_settings(progress: Progress, given: Config) -> None:
     names = unused_settings(given)
     if names:
         progress.warn(f"with the other settings, these have no effect: {', '.join(names)}")
+    metric = given.checkpoint.keep_best or ""
+    if metric.endswith("/loss") and not metric.startswith("-"):
+        progress.warn(f"checkpoint.keep_best keeps the highest {metric}; -{metric} is the lowest")
+
+
+def warn_of_solved_sources(progress: Progress, source: PromptSource) -> None:
+    for name in source.solved_sources:
+        progress.warn(
+            f"every row of {label('data.train', name)} is solved, by data.skip_solved_above, so no "
+            "more are drawn from it"
+        )
 
 
 def warn_of_unused_rewards(progress: Progress, config: Config) -> None:

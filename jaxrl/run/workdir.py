@@ -14,12 +14,15 @@ from jaxrl.checkpoint.folders import checkpoint_folder, finished_steps, remove_u
 from jaxrl.checkpoint.manager import CheckpointManager, read_state, restore_items
 from jaxrl.checkpoint.ref import read_run
 from jaxrl.checkpoint.state import RunState
+from jaxrl.config.schema import CheckpointConfig
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import InputError, RunError
+from jaxrl.metrics.best import ranked_steps
 from jaxrl.metrics.wandb_writer import WandbWriter
+from jaxrl.run.best_step import BEST_NOTE, Evaluations, noted_best, read_evaluations
 from jaxrl.run.history import SAVED_MARK, had_saved, read_own_json
 from jaxrl.run.records import DAMAGED_FOLDER, Records
-from jaxrl.run.sample_records import sample_record
+from jaxrl.run.sample_records import sample_records
 from jaxrl.storage.failures import explaining, reason
 from jaxrl.storage.gcs import GcsPath
 from jaxrl.storage.paths import Location, is_in_bucket, move_folder, names_in, unused_path
@@ -32,6 +35,7 @@ _OUR_NAMES = {
     "eval.jsonl",
     "summary.json",
     "samples",
+    "eval_samples",
     "checkpoints",
 }
 _SUMMARY_KEYS = {"end_reason", "step", "data/drawn", "data/pending"}
@@ -47,8 +51,12 @@ class Workdir:
         self, path: Location, hosts: HostGroup, warn: Callable[[str], None] = warnings.warn
     ) -> None:
         self.path = path
-        self.evaluated_steps: set[int] = set()
-        """The steps that had an evaluation on record when the folder was opened."""
+        self.evaluations: Evaluations = {}
+        """Those on record. All hosts have them."""
+        self._best_metric: str | None = None
+        self._candidates: Evaluations = {}
+        """The evaluations of the steps that were still kept, or yet to come, at this start."""
+        self._first_step = 0
         self._hosts = hosts
         self._warn = warn
         self._store = BucketStore(path) if isinstance(path, GcsPath) else DiskStore(path, warn)
@@ -122,12 +130,22 @@ class Workdir:
                 )
 
     def open(
-        self, saved: RunState | None, description: Mapping[str, Any], keep: int | None
+        self, saved: RunState | None, description: Mapping[str, Any], settings: CheckpointConfig
     ) -> None:
         """Write `config.json`, and drop the records after the checkpoint `saved`, if any."""
         hosts = self._hosts
-        self.evaluated_steps = hosts.broadcast(lambda: self._rewind(saved, description))
-        self._checkpoints = CheckpointManager(self.path, keep, hosts, self._mark)
+        self.evaluations, self._candidates = hosts.broadcast(
+            lambda: self._rewind(saved, description)
+        )
+        self._best_metric = settings.keep_best
+        self._first_step = saved.step if saved else 0
+        self._checkpoints = CheckpointManager(self.path, settings.keep, hosts, self._mark)
+
+    @property
+    def best_steps(self) -> list[int]:
+        """The steps that `checkpoint.keep_best` may keep, the best first."""
+        metric = self._best_metric
+        return ranked_steps(self._candidates.values(), metric) if metric else []
 
     def mirror_to_wandb(
         self, project: str, description: Mapping[str, Any], say: Callable[[str], None]
@@ -146,8 +164,22 @@ class Workdir:
 
     def write_samples(self, name: str, groups: Sequence[Group]) -> None:
         if self._hosts.is_leader:
-            records = (sample_record(g.draw, sample) for g in groups for sample in g.trajectories)
-            self._records.add_lines(f"samples/{name}.jsonl", records)
+            self._records.add_lines(f"samples/{name}.jsonl", sample_records(groups))
+
+    def write_evaluation(
+        self, step: int, metrics: Mapping[str, float], groups: Sequence[Group]
+    ) -> None:
+        """Record an evaluation, in the place of any earlier one of this step."""
+        if self._hosts.is_leader:
+            if step in self.evaluations:
+                self._records.drop_evaluation(step)
+            if groups:
+                name = f"eval_samples/{step:06d}.jsonl"
+                self._records.replace_lines(name, sample_records(groups))
+        self.write_metrics("eval.jsonl", step, metrics)
+        self.evaluations[step] = {"step": step, **metrics}
+        if step >= self._first_step:
+            self._candidates[step] = self.evaluations[step]
 
     def write_file(self, name: str, content: bytes) -> None:
         """Only the leader may call this."""
@@ -167,7 +199,11 @@ class Workdir:
         """Start to save in the background, once the records are safe: they never lag behind."""
         self._write_on_leader(self._store.sync)
         items = {**items, **format_v1.routes_item(state.routes)}
-        self._manager.save(state.step, format_v1.encode_run(state), items, self._records.notes)
+        notes = self._records.notes(self.evaluations)
+        best_steps = self.best_steps
+        if best_steps:
+            notes[BEST_NOTE] = self._candidates[best_steps[0]]
+        self._manager.save(state.step, format_v1.encode_run(state), items, notes, best_steps)
 
     def wait_for_checkpoint(self) -> None:
         self._manager.wait()
@@ -283,17 +319,24 @@ class Workdir:
         if saved_step is None or mark.get("step") is None:
             self._write_json(SAVED_MARK, {"step": saved_step})
 
-    def _rewind(self, saved: RunState | None, description: Mapping[str, Any]) -> set[int]:
-        """Return the steps whose evaluations remain."""
+    def _rewind(
+        self, saved: RunState | None, description: Mapping[str, Any]
+    ) -> tuple[Evaluations, Evaluations]:
+        """Return the evaluations that remain, and those of the steps that have a checkpoint."""
         with self._explaining_errors():
             remove_unfinished(self.path)  # On a full disk, the rest needs their room.
             self._mark(saved.step if saved else None)
             versioned = {"format_version": format_v1.FORMAT_VERSION, **description}
             self._write_json("config.json", versioned)
             (self.path / "summary.json").unlink(missing_ok=True)
-            evaluated = self._records.rewind(saved)
+            self._records.rewind(saved)
             self._records.start_events(saved.step + 1 if saved else 0)
-        return evaluated
+            if saved is None:
+                return {}, {}
+            evaluations = read_evaluations(self.path, saved.step)
+            known = noted_best(self.path, saved.step) | evaluations
+            kept = finished_steps(self.path)
+        return evaluations, {step: known[step] for step in kept if step in known}
 
     def _wandb_id(self) -> str:
         with self._explaining_errors():

@@ -26,6 +26,15 @@ STORED = helpers.ROOT / "tests" / "stored"
 KINDS = ["carried_groups", "unfinished_episode", "lora", "custom_optimizer", "sft"]
 # The settings that are newer than the stored runs.
 ADDED_SETTINGS = [
+    "checkpoint.keep_best",
+    "data.allow_change",
+    "data.skip_solved_above",
+    "data.weights",
+    "eval.by_set",
+    "eval.max_new_tokens",
+    "eval.top_k",
+    "eval.top_p",
+    "reward.by_source",
     "mesh.expert",
     "mesh.sequence",
     "model.chat_template",
@@ -105,17 +114,25 @@ def test_a_run_writes_the_keys_of_the_stored_checkpoints(tmp_path, monkeypatch, 
         return {path.replace(".ready[]", ".running[]") for path in key_paths(states)}
 
     stream = {"[].collector.stream", "[].collector.stream.drawn"}
-    source = {"[].collector.prompt_source", "[].collector.prompt_source.next_index"}
+    own = {"iterator": {"next_index": 0}, "skipped": 0, "credit": "0"}
+    source = {"prompt_source": {"next_index": 0, "skipped": 0, "sources": {"": own}}}
+    source = key_paths([{"collector": source}])
     added = {f"[].config.{name}" for name in ADDED_SETTINGS}
     if states[0]["config"]["rollout"]["agent"]:
         added.add("[].agent_rewards")
+    if "[].collector.running[].draw_index" in paths(old_states):
+        added |= {f"[].collector.running[].{key}" for key in ("source", "position", "step")}
     assert paths(states) == (paths(old_states) - stream) | source | added
     assert states[0]["origin"]["model"] == old_states[0]["origin"]["model"]
     assert states[0]["origin"]["data"] == old_states[0]["origin"]["data"]
 
 
-def draw(index):
-    return Draw(index=index, epoch=0, row_index=index, prompt=Prompt("", None, {}, [1]))
+def draw(index, **place):
+    return Draw(index=index, epoch=0, row_index=index, prompt=Prompt("", None, {}, [1]), **place)
+
+
+def get_draw(ref):
+    return draw(ref.index, source=ref.source, position=ref.position, step=ref.step)
 
 
 def through_json(stored):
@@ -127,11 +144,13 @@ def test_a_stored_state_is_written_again_as_it_was_read(kind):
     stored = stored_state(kind)
     state = format_v1.decode_run(stored)
     collector = format_v1.encode_collector(
-        format_v1.decode_collector(state.collector, draw), CarriedRoutes()
+        format_v1.decode_collector(state, get_draw), CarriedRoutes()
     )
     written = through_json(format_v1.encode_run(replace(state, collector=collector)))
     drawn = stored["collector"].pop("stream")["drawn"]
     stored["collector"]["prompt_source"] = {"next_index": drawn}
+    for group in stored["collector"]["ready"] + stored["collector"]["running"]:
+        group |= {"source": None, "position": group["draw_index"], "step": stored["step"]}
     for name in ADDED_SETTINGS:
         section, _, setting = name.partition(".")
         del written["config"][section][setting]
@@ -141,7 +160,7 @@ def test_a_stored_state_is_written_again_as_it_was_read(kind):
 def test_the_oldest_checkpoints_lack_keys_whose_absence_has_a_meaning():
     state = format_v1.decode_run(read_state(STORED / "format1/run", 2).content)
     assert (state.trainer.optimizer, state.scoring_digest, state.teacher) == ("", "", None)
-    assert format_v1.decode_collector(state.collector, draw) == CollectorState(
+    assert format_v1.decode_collector(state, get_draw) == CollectorState(
         source_state={"next_index": 4}, ledger=Ledger(drawn=4, trained=4)
     )
 
@@ -188,11 +207,14 @@ def test_carried_groups_come_back_bit_for_bit_and_in_their_order(samples):
         source_state={"next_index": 14},
         ledger=Ledger(drawn=14, trained=5, filtered=3, failed=2, pending=4),
         ready=(Group(draw(9), samples[:2]), Group(draw(7), samples[:1])),
-        running=(Group(draw(8), samples), Group(draw(13))),
+        running=(Group(draw(8), samples), Group(draw(13, source="a", position=5, step=2))),
     )
     routes = CarriedRoutes()
     stored = through_json(format_v1.encode_collector(state, routes))
-    restored = format_v1.decode_collector(stored, draw, routes.joined())
+    run = replace(
+        format_v1.decode_run(stored_state("sft")), collector=stored, routes=routes.joined()
+    )
+    restored = format_v1.decode_collector(run, get_draw)
     np.testing.assert_equal(dataclasses.asdict(restored), dataclasses.asdict(state))
     for before, after in zip(samples, restored.running[0].trajectories, strict=True):
         assert after.tokens.dtype == before.tokens.dtype

@@ -43,7 +43,7 @@ from tests.helpers import ROOT
         ({"reward.functions": [5]}, "text or a list"),
         ({"mesh.data": -1, "mesh.fsdp": -1}, "one may be -1"),
         ({"data.prompt_template": "Solve {question}"}, "must hold {prompt}"),
-        ({"data.train": {"a": "x"}}, "data.train must be text"),
+        ({"data.train": {"a": 1}}, "data.train must be text"),
         ({"data.eval": {"a/b": "x"}}, "'a/b'"),
     ],
 )

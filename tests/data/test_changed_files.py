@@ -58,7 +58,7 @@ def test_all_hosts_stop_if_the_file_of_one_is_gone(tmp_path, tokenizer):
         file = tmp_path / f"{hosts.index}.jsonl"
         data = parse({"data": {"train": write_rows(file, 4)}}).data
         prompts = PromptSet(data.train, data, tokenizer, 100, needs_answers=True)
-        source = PromptSource(prompts, seed=0, shuffle=False, epochs=None)
+        source = PromptSource({"": prompts}, seed=0, shuffle=False, epochs=None)
         if hosts.index == 1:
             file.unlink()
         Collector(source, helpers.config(), hosts=hosts).collect(rollout=None, version=0)

@@ -9,7 +9,7 @@ from tests.rollout.made_up import Rows
 
 
 def source(rows, shuffle=False, epochs=None, seed=0):
-    return PromptSource(Rows(range(rows)), seed=seed, shuffle=shuffle, epochs=epochs)
+    return PromptSource({"": Rows(range(rows))}, seed=seed, shuffle=shuffle, epochs=epochs)
 
 
 def rows_of(draws):

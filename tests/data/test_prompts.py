@@ -134,7 +134,7 @@ def test_the_limit_counts_the_template_and_nothing_is_cut(load, tokenizer):
 
 def test_rows_keep_their_place_when_others_are_dropped(load):
     prompts = load(questions("long", "a", "long", "b"), limit=5, long_prompts="drop")
-    draws = PromptSource(prompts, seed=0, shuffle=False, epochs=None).take(3)
+    draws = PromptSource({"": prompts}, seed=0, shuffle=False, epochs=None).take(3)
     assert [(d.row_index, d.prompt.content, d.epoch) for d in draws] == [
         *((1, "a", 0), (3, "b", 0), (1, "a", 1))
     ]

@@ -37,7 +37,7 @@ def test_rewards_stay_with_their_lengths_however_the_shards_hold_them(count):
         for by_index in gathered(shards):
             table = list(by_index.values())
             assert [len(r.tokens) for r in table if r.score.correct] == [101, 103, 105, 107]
-            metrics = sample_metrics([group(table[:4]), group(table[4:])], ["odd"])
+            metrics = sample_metrics([group(table[:4]), group(table[4:])], lambda _: ["odd"])
             assert metrics["correct/length_mean"] == 104
             assert metrics["reward/pass@2"] == pytest.approx(5 / 6)
 

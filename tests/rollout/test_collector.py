@@ -1,6 +1,7 @@
 import json
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -26,14 +27,14 @@ class Subject:
         self.config = resolved(optimizer__passes_per_step=passes, **settings)
         rows = [row if isinstance(row, dict) else {"rewards": row} for row in rows]
         prompts = Rows(Prompt("", None, row, [1]) for row in rows)
-        self.source = PromptSource(prompts, seed=0, shuffle=shuffle, epochs=epochs)
+        self.source = PromptSource({"": prompts}, seed=0, shuffle=shuffle, epochs=epochs)
         keep = load_filter(self.config.rollout.group_filter, HostGroup())
         self.collector = Collector(self.source, self.config, keep)
         self.version = 0
 
     def collect(self):
         self.rollout = MadeUpRollout(self.version)
-        self.last = self.collector.collect(self.rollout, self.version)
+        self.last = self.collector.collect(self.rollout, self.version, step=1)
         self.version += self.config.updates_per_step
         return [group.draw.index for group in self.last.accepted]
 
@@ -171,7 +172,11 @@ def test_any_run_ends_balanced_within_its_limits_and_a_restored_one_is_the_same(
     while subject.collector.remaining:
         restored = Subject(rows, epochs, passes, shuffle, **settings)
         saved = json.loads(json.dumps(encode_collector(subject.collector.state, CarriedRoutes())))
-        restored.collector.restore(decode_collector(saved, restored.source.get))
+        restored.collector.restore(
+            decode_collector(
+                SimpleNamespace(collector=saved, routes=None, step=0), restored.source.get
+            )
+        )
         restored.version = subject.version
         assert restored.collect() == subject.collect()
         assert encode_collector(restored.collector.state, CarriedRoutes()) == encode_collector(

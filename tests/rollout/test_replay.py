@@ -20,8 +20,11 @@ from jaxrl.agents.requests import Ended
 from jaxrl.agents.runner import AgentRunner, EpisodeThread
 from jaxrl.config.schema import RolloutConfig
 from jaxrl.rollout.replay import EpisodeLimits, EpisodeReplay
+from jaxrl.types import Draw, Prompt
 from tests.helpers import AGENTS
 from tests.tokenization.chats import CHATML, byte_tokenizer, user
+
+DRAW = Draw(0, 0, 0, Prompt("", None, {"n": [1]}, []))
 
 
 @pytest.fixture
@@ -41,7 +44,7 @@ def play(tmp_path):
             max_new_tokens=settings.max_new_tokens,
             max_context_tokens=200,
         )
-        replay = EpisodeReplay(7, EpisodeThread(agent, {"n": [1]}, 7), TokenHistory(chat), limits)
+        replay = EpisodeReplay(7, EpisodeThread(agent, DRAW, 7), TokenHistory(chat), limits)
         record = list(record)
         sampled = 0
         while True:

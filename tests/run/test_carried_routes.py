@@ -79,11 +79,11 @@ def test_an_evaluation_holds_no_routes(options, tmp_path, monkeypatch):
     Engine(monkeypatch)
     evaluated = []
 
-    def noting(groups, prefix):
+    def noting(groups, *arguments):
         evaluated.extend(all_trajectories(groups))
-        return eval_metrics(groups, prefix)
+        return eval_metrics(groups, *arguments)
 
-    monkeypatch.setattr("jaxrl.run.evaluate.eval_metrics", noting)
+    monkeypatch.setattr("jaxrl.run.evaluators.eval_metrics", noting)
     (tmp_path / "eval.jsonl").write_text('{"prompt": "12=", "answer": "21"}\n')
     changes = {"data__eval": str(tmp_path / "eval.jsonl"), "run__max_steps": 1}
     fakes.train(tmp_path / "run", **options | changes)

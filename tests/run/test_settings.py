@@ -107,14 +107,15 @@ def sampled_tokens(changes, _):
     """One collection by the real sampler."""
     with built(changes) as parts:
         parts.rollout.set_params(noise(parts.engine.trainer.model.abstract_params), 0)
-        groups = parts.collector.collect(parts.rollout, 0).accepted
+        groups = parts.collector.collect(parts.rollout, 0, 1).accepted
         return [sample.tokens.tolist() for group in groups for sample in group.trajectories]
 
 
 def evaluation(changes, _):
     """One evaluation by the real sampler."""
     with built(changes) as parts:
-        return parts.evaluator.evaluate(noise(parts.engine.trainer.model.abstract_params), 0)
+        params = noise(parts.engine.trainer.model.abstract_params)
+        return parts.evaluator.evaluate(params, 0, 0, [""]).metrics
 
 
 def logprobs(changes, _):
@@ -194,6 +195,8 @@ ASYNCHRONOUS = {
     "run__max_steps": 8,
 }
 ROWS = {"data__train": "files/rows.jsonl", "data__shuffle": False}
+MIXTURE = {"data__train": {"a": "files/rows.jsonl", "b": "example:reverse/eval.jsonl"}}
+SAMPLED_EVAL = {"data__eval": "files/rows.jsonl", "eval__temperature": 1.0}
 BAD_ROWS = ROWS | {"reward__functions": reward("unless_bad_row")}
 CHAT = {"model__path": "files/chat"}
 AGENT = CHAT | agent("talk") | {"rollout__max_context_tokens": 96, "run__max_steps": 1}
@@ -224,6 +227,8 @@ CASES = {
     "data.system_prompt": Case(prompts, "7"),
     "data.prompt_template": Case(prompts, "7{prompt}"),
     "data.shuffle": Case(prompts, False),
+    "data.weights": Case(prompts, {"a": 1, "b": 0}, MIXTURE),
+    "data.skip_solved_above": Case(fake_run, 0.25, ROWS | {"run__max_steps": 6}),
     "data.max_prompt_tokens": Case(prompts, 4, ROWS | {"data__long_prompts": "drop"}),
     "data.long_prompts": Case(outcome, "drop", ROWS | {"data__max_prompt_tokens": 4}),
     "rollout.prompts_per_step": Case(fake_run, 4, RUN),
@@ -250,6 +255,7 @@ CASES = {
         fake_run, {"scaled": {"scale": 2}}, {"reward__functions": reward("scaled")}
     ),
     "reward.functions": Case(fake_run, reward("odd"), RUN),
+    "reward.by_source": Case(fake_run, {"b": reward("odd")}, MIXTURE),
     "reward.weights": Case(fake_run, [2], RUN),
     "reward.answer_pattern": Case(
         fake_run, r"\d", ROWS | {"reward__functions": "regex", "reward__answer_pattern": "never"}
@@ -292,10 +298,17 @@ CASES = {
     "optimizer.micro_batch_tokens_per_shard": Case(layout, 32),
     "eval.every_steps": Case(fake_run, 1, RUN),
     "eval.temperature": Case(evaluation, 1.0, {"data__eval": "files/rows.jsonl"}),
+    "eval.top_p": Case(evaluation, 0.1, SAMPLED_EVAL),
+    "eval.top_k": Case(evaluation, 1, SAMPLED_EVAL),
+    "eval.max_new_tokens": Case(fake_run, 2, RUN),
+    "eval.by_set": Case(
+        fake_run, {"a": {"max_new_tokens": 2}}, {"data__eval": {"a": "files/rows.jsonl"}}
+    ),
     "eval.samples_per_prompt": Case(fake_run, 2, RUN),
     "checkpoint.every_steps": Case(fake_run, None, RUN),
     "checkpoint.every_seconds": Case(fake_run, 1e-9),
     "checkpoint.keep": Case(fake_run, 1, RUN),
+    "checkpoint.keep_best": Case(fake_run, "eval/prompts", RUN),
     "mesh.data": Case(layout, 2),
     "mesh.fsdp": Case(layout, 2, {"mesh__data": -1}),
     "mesh.tensor": Case(layout, 2),
@@ -306,6 +319,7 @@ CASES = {
 }
 # These take processes, a server, a profiler or a wait, which a test of their own has set up.
 TESTED_ELSEWHERE = {
+    "data.allow_change": "run/test_mixtures.py",
     "model.replay_routing": "sampler/test_routes.py",
     "rollout.endpoint": "run/test_episodes.py",
     "rollout.eager_turns": "run/test_episodes.py",

@@ -16,7 +16,8 @@ from tests.helpers import Folder, assert_same_to_rounding, only_devices
 pytestmark = pytest.mark.usefixtures("shared_programs")
 
 STORED = Path(__file__).parent
-ADDED_METRICS = {"train/correction_clip_fraction", "train/staleness_max", "train/staleness_mean"}
+ADDED_EVAL_METRICS = r"eval/(\w+/)?(accuracy_stderr|reward_stderr|truncated|reward/\w+/mean)"
+ADDED_METRICS = f"train/(correction_clip_fraction|staleness_(max|mean))|{ADDED_EVAL_METRICS}"
 MIDDLE_STEP = 2
 LONG_TOKENS = 40
 PRESETS = ["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp", "sft", "distill"]
@@ -51,7 +52,7 @@ def resume_from_the_middle(folder, capsys):
     return resumed
 
 
-def assert_same_end(resumed, stored, added_metrics=()):
+def assert_same_end(resumed, stored, added_metrics=ADDED_EVAL_METRICS):
     assert resumed.summary == stored.summary
     assert_same_to_rounding(resumed, stored, added_metrics)
     for item in ("weights", "optimizer"):
@@ -155,7 +156,7 @@ def test_a_preset_gives_its_stored_samples_and_metrics(work_in_a_copy, name):
     shutil.rmtree(f"presets/{name}/run")
     run = train_from(f"presets/{name}")
     assert run.summary == stored.summary
-    assert_same_to_rounding(run, stored)
+    assert_same_to_rounding(run, stored, ADDED_EVAL_METRICS)
 
 
 @pytest.mark.parametrize("name", ["grpo", "dr_grpo"])
