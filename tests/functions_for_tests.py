@@ -58,7 +58,7 @@ def always_a_call(text, tools):
 
 
 def shifting_weights(step):
-    return {"few": 3, "many": 1} if step <= 2 else {"few": 0, "many": 1 + step}
+    return {"few": 3, "many": 1} if step <= 4 else {"few": 0, "many": 1 + step}
 
 
 def weights_that_fail_late(step):

@@ -248,7 +248,7 @@ def assert_same_to_rounding(a, b, added_metrics=""):
         for p, q in zip([x, *x.get("turns", ())], [y, *y.get("turns", ())], strict=True):
             logprobs = (record.pop("logprobs", None) or [] for record in (p, q))
             np.testing.assert_allclose(*logprobs, atol=1e-4)
-        assert x == {"source": None} | y  # An old record lacks it.
+        assert {"source": None} | x == {"source": None} | y  # An old record lacks it.
     for x, y in zip(a.metrics + a.evaluations, b.metrics + b.evaluations, strict=True):
         assert x.keys() >= y.keys()
         assert not [name for name in x.keys() - y.keys() if not re.fullmatch(added_metrics, name)]

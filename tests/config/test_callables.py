@@ -37,7 +37,7 @@ def held(config, name):
     return value[-1] if isinstance(value, tuple) else value
 
 
-@pytest.mark.parametrize("name", FUNCTION_SETTINGS)
+@pytest.mark.parametrize("name", sorted(set(FUNCTION_SETTINGS) - {"reward.by_source"}))
 @pytest.mark.parametrize(
     ("function", "function_name"),
     [
@@ -61,6 +61,15 @@ def test_a_function_passes_through_a_config(name, function, function_name):
         config = parse(dataclasses.asdict(copy.deepcopy(absolutize_paths(parse(source)))))
         assert held(config, name) == f"<function from Python>:{function_name}"
         assert find_function(name, held(config, name)) is function
+
+
+def test_a_function_passes_through_a_sources_list_of_rewards():
+    given = jaxrl.default_config()
+    given.reward.by_source = {"a": ["exact", scaled], "b": scaled}
+    config = parse(dataclasses.asdict(copy.deepcopy(absolutize_paths(parse(given)))))
+    _, spec = config.reward.all_functions
+    assert config.reward.by_source == {"a": ("exact", spec), "b": (spec,)}
+    assert find_function("reward.by_source", spec) is scaled
 
 
 def test_a_config_file_and_its_overrides_may_hold_functions(tmp_path):

@@ -156,7 +156,9 @@ def test_each_number_of_a_dict_is_averaged_over_the_episodes_that_give_it(
     }
     assert run.samples[9]["metrics"]["measuring/index"] == 9
     assert run.evaluations[0]["eval/reward/measuring/index"] == (1 + 3) / 2
-    assert "eval/reward/measuring/mean" not in run.evaluations[0]
+    assert (
+        run.evaluations[0]["eval/reward/measuring/mean"] == run.evaluations[0]["eval/reward_mean"]
+    )
 
 
 def test_metrics_are_the_same_after_carry_over_resumes_and_on_three_hosts(

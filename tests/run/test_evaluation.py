@@ -37,7 +37,7 @@ def best_at(step):
 
 def command(*arguments):
     with helpers.only_devices(1):
-        return main.main(list(map(str, arguments)))
+        return main.run(list(map(str, arguments)))
 
 
 def test_each_set_has_its_own_settings_and_rewards_and_each_row_counts_once(fake_train, sets):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
 
 LEDGER = ("trained", "filtered", "failed", "pending")
 CURRICULUM = {"data__skip_solved_above": 0.75, "reward__functions": reward("by_row_and_step")}
-CARRYING = {"rollout__prompts_in_flight": 5, "rollout__round_tokens": 2}
+CARRYING = {"rollout__prompts_in_flight": 4, "rollout__round_tokens": 2}
 
 
 def rows(count, **columns):
@@ -35,7 +35,7 @@ def rows(count, **columns):
 def mixed(tmp_path):
     sources = {
         "many": write_rows(tmp_path / "many.jsonl", rows(50, right=lambda i: i % 5)),
-        "few": write_rows(tmp_path / "few.jsonl", rows(3, right=lambda i: 2 * i, from_step=2)),
+        "few": write_rows(tmp_path / "few.jsonl", rows(3, right=lambda i: 4 * (i > 0))),
     }
     return {"data__train": sources, "data__weights": {"few": 3, "many": 1}}
 
@@ -95,10 +95,10 @@ def test_named_sources_without_weights_make_one_epoch_by_default(fake_train, mix
 
 
 def test_weights_follow_a_function_of_the_step(fake_train, mixed):
-    changes = {"data__weights": own("shifting_weights"), "run__max_steps": 4}
+    changes = {"data__weights": own("shifting_weights"), "run__max_steps": 6}
     run = fake_train(**mixed | changes, rollout__prompts_per_step=4)
-    assert run.column("source/few/drawn") == [3, 6, 6, 6]
-    assert run.column("source/many/drawn") == [1, 2, 6, 10]
+    assert run.column("source/few/drawn") == [3, 6, 9, 12, 12, 12]
+    assert run.column("source/many/drawn") == [1, 2, 3, 4, 8, 12]
 
 
 def test_a_function_of_the_step_that_goes_wrong_stops_the_run_after_a_save(
@@ -252,7 +252,24 @@ def test_hosts_draw_the_same_as_one_host(mixed):
     assert alone[1]["data/skipped"] > 0
 
 
-@pytest.mark.parametrize("carrying", [{}, CARRYING], ids=["synchronous", "asynchronous"])
+@pytest.mark.pod
+@pytest.mark.slow
+def test_two_processes_draw_the_same_as_one(train, fork_hosts, mixed, tmp_path):
+    options = mixed | CURRICULUM | CARRYING | {"run__max_steps": 6}
+    options["data__weights"] = own("shifting_weights")
+    helpers.finish_all(
+        fork_hosts(2, "train", f"--workdir={tmp_path}/two", *helpers.flags(**options))
+    )
+    alone = train(**options)
+    assert alone.summary["data/skipped"] > 0
+    helpers.assert_same_to_rounding(Folder(tmp_path / "two"), alone)
+
+
+@pytest.mark.parametrize(
+    "carrying",
+    [{}, CARRYING | {"rollout__prompts_in_flight": 5}],
+    ids=["synchronous", "asynchronous"],
+)
 def test_a_run_goes_on_with_other_data_only_when_told_to(fake_train, tmp_path, carrying, capsys):
     old = {"data__train": write_rows(tmp_path / "old.jsonl", 9), "data__shuffle": False}
     new = old | {"data__train": {"new": write_rows(tmp_path / "new.jsonl", rows(3))}}
