@@ -2,9 +2,10 @@
 
     python -m benchmarks.report [--steps=10000] [--runs=1]
 
-The runs are made up: noisy metrics, and for each step four groups of eight long samples. Opening
-lasts from the navigation, in a newly started headless Chromium, to the second frame after the load
-event. The exit status is 1 if the slowest opening takes 3 seconds or more.
+The runs are made up: noisy metrics, for each step four groups of eight long samples, and for every
+25th an evaluation of three sets with all its answers of 16k tokens. Opening lasts from the
+navigation, in a newly started headless Chromium, to the second frame after the load event. The exit
+status is 1 if the slowest opening takes 3 seconds or more.
 """
 
 import argparse
@@ -30,8 +31,17 @@ _METRICS = {
     "train": "loss grad_norm learning_rate entropy kl clip_fraction logprob_gap_max updates "
     "skipped_updates correction_clip_fraction staleness_max staleness_mean",
     "data": "epoch offset drawn trained filtered failed pending",
-    "perf": "step_seconds sample_seconds update_seconds tokens_per_second decode_steps mfu",
+    "perf": "step_seconds sample_seconds wait_seconds update_seconds tokens_per_second "
+    "decode_steps mfu",
+    **{
+        f"source/{name}": "drawn epoch reward_mean accuracy length_mean"
+        for name in ("math", "code", "chat")
+    },
 }
+_EVALUATED = "accuracy accuracy_stderr reward_mean reward_stderr length_mean reward/math/mean"
+_SETS = {"few": (30, 16), "many": (500, 1), "some": (100, 4)}
+"""Each evaluation set's rows, and samples of a row."""
+_EVAL_EVERY = 25
 _TWO_FRAMES = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
@@ -54,10 +64,18 @@ def chromium() -> Iterator[Browser]:
 def write_run(path: Path, steps: int, seed: int) -> None:
     noise = random.Random(seed)
     (path / "samples").mkdir(parents=True)
-    (path / "config.json").write_text(json.dumps({"format_version": 1, "run": {"seed": seed}}))
+    config = {
+        "format_version": 1,
+        "run": {"seed": seed},
+        "data": {"eval": {name: [] for name in _SETS}},
+        "checkpoint": {"keep_best": "eval/accuracy"},
+        "log": {"samples": True},
+    }
+    (path / "config.json").write_text(json.dumps(config))
     names = [f"{kind}/{name}" for kind, names in _METRICS.items() for name in names.split()]
-    evaluated = ["eval/accuracy", "eval/reward_mean", "eval/length_mean"]
-    for name, keys, every in (("metrics", names, 1), ("eval", evaluated, 50)):
+    prefixes = ["eval", *(f"eval/{name}" for name in _SETS)]
+    evaluated = [f"{prefix}/{name}" for prefix in prefixes for name in _EVALUATED.split()]
+    for name, keys, every in (("metrics", names, 1), ("eval", evaluated, _EVAL_EVERY)):
         with (path / f"{name}.jsonl").open("w") as file:
             for step in range(every, steps + 1, every):
                 values = {key: 0.7 * step / steps + 0.3 * noise.random() for key in keys}
@@ -77,6 +95,30 @@ def write_run(path: Path, steps: int, seed: int) -> None:
             }
             print(json.dumps(sample), file=file)
     for step in range(2, steps + 1):
+        first.with_stem(f"{step:06d}").symlink_to(first.name)
+    write_evaluations(path / "eval_samples", steps, noise)
+
+
+def write_evaluations(folder: Path, steps: int, noise: random.Random) -> None:
+    tokens = [noise.randrange(150_000) for _ in range(16_384)]
+    answer = {
+        "prompt": "How many are left? " * 30,
+        "completion": " ".join(str(token % 1000) for token in tokens),
+        "tokens": tokens,
+        "logprobs": [-noise.random() for _ in tokens],
+        "policy_versions": [1000] * len(tokens),
+        "reward": 1,
+        "correct": True,
+        "status": "evaluated",
+    }
+    shared_part = json.dumps(answer).removeprefix("{")
+    folder.mkdir()
+    first = folder / "000000.jsonl"
+    with first.open("w") as file:
+        for name, (rows, samples) in _SETS.items():
+            for row in range(rows):
+                file.write(f'{{"source": "{name}", "row_index": {row}, {shared_part}\n' * samples)
+    for step in range(_EVAL_EVERY, steps + 1, _EVAL_EVERY):
         first.with_stem(f"{step:06d}").symlink_to(first.name)
 
 

@@ -1,9 +1,9 @@
-"""Which metrics share a chart, and where their points lie in it."""
+"""Charts: where the points of some metrics lie on a pair of axes."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,23 +11,8 @@ from jaxrl.report.folder import Metrics
 
 _BUCKETS = 300
 _TREND_POINTS = 60
-_EVAL = r"eval/(.+/)?"
-_MAIN = {
-    "Reward": rf"reward/mean|{_EVAL}reward_mean",
-    "Accuracy": rf"reward/pass@1|{_EVAL}accuracy",
-    "pass@k": rf"(reward/|{_EVAL})pass@(?!1$)\d+",
-    "Length in tokens": rf"length/(mean|max)|{_EVAL}length_mean",
-    "Entropy": r"train/entropy",
-    "Uniform groups and truncated answers": r"reward/uniform_groups|length/truncated",
-    "Loss": rf"train/loss|{_EVAL}loss",
-    "KL": r"train/(teacher_)?kl",
-    "Sampler gap": r"train/logprob_gap_max",
-    "Gradient norm": r"train/grad_norm",
-    "Seconds in a step": r"perf/(sample|update)_seconds",
-    "Tokens per second": r"perf/tokens_per_second",
-}
-"""Each main chart's title, and a pattern for the names of its metrics."""
-_SHARE = r".*/(pass@\d+|accuracy|uniform_groups|truncated|mfu|cache_use|\w*clip_fraction)"
+_SHARE = r".*/(pass@\d+|accuracy|share|uniform_groups|truncated|mfu|cache_use|\w*clip_fraction)"
+_OF_A_REWARD = r"(eval/|(eval|source)/[^/]+/)?reward/[^/]+/.+"
 
 Curves = Mapping[str, np.ndarray]
 """A metric's name to its rows of step and value."""
@@ -40,8 +25,19 @@ class Line:
     run: int
     name: str
     points: np.ndarray
-    trend: np.ndarray | None
-    not_finite: int
+    """Rows of step and value, and of the standard error if the metric has one."""
+    trend: np.ndarray | None = None
+    band: np.ndarray | None = None
+    """Rows of step, low and high: the area that is shaded."""
+    not_finite: int = 0
+
+    @property
+    def values(self) -> str:
+        """The points as text, for the script that shows the values under the pointer."""
+        return " ".join(
+            ",".join([f"{step:.0f}", *(f"{x:.6g}" for x in numbers if math.isfinite(x))])
+            for step, *numbers in self.points.tolist()
+        )
 
 
 @dataclass(frozen=True)
@@ -84,16 +80,35 @@ class Chart:
     lines: list[Line]
     x: Axis
     y: Axis
+    best_steps: Mapping[int, int] = field(default_factory=dict)
+    """The steps to mark, by the run's number."""
+    is_stacked: bool = False
+    """Whether the lines' bands lie on top of one another, and are all that is drawn."""
 
     @property
     def is_share(self) -> bool:
-        return all(re.fullmatch(_SHARE, name) for name in self.names)
+        return all(map(is_share, self.names))
 
     def path(self, points: np.ndarray) -> str:
         """The points as an SVG polyline's `points`, in a square of side 100."""
         x = self.x.percent
         y = self.y.percent
-        return " ".join(f"{x(step):g},{100 - y(value):.4g}" for step, value in points.tolist())
+        return " ".join(f"{x(step):g},{100 - y(value):.4g}" for step, value, *_ in points.tolist())
+
+    def outline(self, band: np.ndarray) -> str:
+        """A band as an SVG polygon's `points`: along its low edge, and back along its high one."""
+        return self.path(np.concatenate([band[:, [0, 1]], band[::-1, [0, 2]]]))
+
+
+def is_share(name: str) -> bool:
+    """Whether a metric is shown in percent. A reward's own metric may have any scale."""
+    return bool(re.fullmatch(_SHARE, name)) and not re.fullmatch(_OF_A_REWARD, name)
+
+
+def stderr_name(name: str) -> str | None:
+    """The name of a metric's standard error, if it is of a kind that has one."""
+    found = re.fullmatch("(eval/(?:.+/)?)(?:(accuracy)|(reward)_mean)", name)
+    return f"{found[1]}{found[2] or found[3]}_stderr" if found else None
 
 
 def curves(rows: Sequence[Metrics]) -> Curves:
@@ -104,45 +119,50 @@ def curves(rows: Sequence[Metrics]) -> Curves:
     return {name: np.array(pairs, float) for name, pairs in points.items() if name != "step"}
 
 
-def charts(runs: Sequence[Curves]) -> tuple[list[Chart], list[Chart]]:
-    """The main charts, and a chart for each metric that is in none of them."""
-    names = sorted({name for run in runs for name in run}, key=_in_reading_order)
-    last = max((points[:, 0].max() for run in runs for points in run.values()), default=0)
-    steps = Axis.over(0, float(last), is_steps=True)
-    main = {title: [n for n in names if re.fullmatch(rule, n)] for title, rule in _MAIN.items()}
-    shown = {name for chosen in main.values() for name in chosen}
-    return (
-        [_chart(title, chosen, runs, steps) for title, chosen in main.items() if chosen],
-        [_chart(name, [name], runs, steps) for name in names if name not in shown],
-    )
-
-
-def _in_reading_order(name: str) -> tuple[bool, str]:
-    return name.startswith("eval/"), re.sub(r"\d+", lambda number: number[0].zfill(9), name)
-
-
-def _chart(title: str, names: list[str], runs: Sequence[Curves], steps: Axis) -> Chart:
-    lines = [
-        _line(i, name, run[name]) for i, run in enumerate(runs) for name in names if name in run
-    ]
-    values = np.concatenate([line.points[:, 1] for line in lines]).tolist() or [0]
+def chart(
+    title: str,
+    names: list[str],
+    runs: Sequence[Curves],
+    steps: Axis,
+    best_steps: Mapping[int, int],
+) -> Chart:
+    lines = [_line(i, name, run) for i, run in enumerate(runs) for name in names if name in run]
+    drawn = [line.points if line.band is None else line.band for line in lines]
+    values = np.concatenate([rows[:, 1:].ravel() for rows in drawn]).tolist() or [0]
+    evaluated = {line.run for line in lines if line.name.startswith("eval/")}
     return Chart(
-        title=title, names=names, lines=lines, x=steps, y=Axis.over(min(values), max(values))
+        title=title,
+        names=names,
+        lines=lines,
+        x=steps,
+        y=Axis.over(min(values), max(values)),
+        best_steps={run: step for run, step in best_steps.items() if run in evaluated},
     )
 
 
-def _line(run: int, name: str, points: np.ndarray) -> Line:
-    finite = points[np.isfinite(points[:, 1])]
+def _line(number: int, name: str, run: Curves) -> Line:
+    finite = run[name][np.isfinite(run[name][:, 1])]
     trend = None
     if len(finite) >= 3 * _TREND_POINTS:
         means = [part.mean(axis=0) for part in np.array_split(finite, _TREND_POINTS)]
         trend = np.array(means)
+    points = _extremes(finite)
+    band = None
+    stderr = stderr_name(name)
+    if stderr and stderr in run:
+        by_step = dict(run[stderr].tolist())
+        steps, values = points.T
+        errors = np.array([by_step.get(step, math.nan) for step in steps])
+        points = np.column_stack([points, errors])
+        widths = np.where(np.isfinite(errors), errors, 0)
+        band = np.column_stack([steps, values - widths, values + widths])
     return Line(
-        run=run,
+        run=number,
         name=name,
-        points=_extremes(finite),
+        points=points,
         trend=trend,
-        not_finite=len(points) - len(finite),
+        band=band,
+        not_finite=len(run[name]) - len(finite),
     )
 
 

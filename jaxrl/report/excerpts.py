@@ -1,19 +1,23 @@
 """Chooses the samples that a report shows, so that its size does not grow with the run's."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from jaxrl.report.folder import FirstLines, records
+from jaxrl.report.lines import Lines, Record, records
 from jaxrl.storage.paths import Location, names_in
 
 STEPS = 10
 GROUPS = 4
 SAMPLES = 16
 TURNS = 24
+METRICS = 12
 FILE_BYTES = 16 << 20
 _SAMPLE_CHARACTERS = 6000
 _LEAST_CHARACTERS = 400
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,33 +33,53 @@ class Excerpt:
 def read_excerpts(workdir: Location) -> tuple[list[Excerpt], int]:
     """Excerpts of sample files spread evenly over the run, and the number of such files."""
     folder = workdir / "samples"
+    names = {str(step): name for step, name in numbered_files(folder).items()}
+    if (folder / "final.jsonl").is_file():
+        names["final"] = "final.jsonl"
+    excerpts = [_excerpt(folder / names[step], step) for step in spread(list(names), STEPS)]
+    return [excerpt for excerpt in excerpts if excerpt.groups or excerpt.hit_limit], len(names)
+
+
+def numbered_files(folder: Location) -> dict[int, str]:
+    """The names of a folder's sample files by step, in rising order."""
     stems = [name.removesuffix(".jsonl") for name in names_in(folder) if name.endswith(".jsonl")]
-    stems = sorted(filter(str.isdecimal, stems), key=int) + [s for s in stems if s == "final"]
-    places = {round(index * (len(stems) - 1) / (STEPS - 1)) for index in range(STEPS)}
-    chosen = [stem for place, stem in enumerate(stems) if place in places]
-    excerpts = [_excerpt(folder / f"{stem}.jsonl", stem.lstrip("0")) for stem in chosen]
-    return [excerpt for excerpt in excerpts if excerpt.groups or excerpt.hit_limit], len(stems)
+    return {int(stem): f"{stem}.jsonl" for stem in sorted(filter(str.isdecimal, stems), key=int)}
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """Up to `count` items, evenly spaced from the first to the last."""
+    places = {round(index * (len(items) - 1) / (count - 1)) for index in range(count)}
+    return [item for place, item in enumerate(items) if place in places]
 
 
 def _excerpt(path: Location, step: str) -> Excerpt:
-    lines = FirstLines(path, FILE_BYTES)
+    lines = Lines(path, limit=FILE_BYTES)
     groups: dict[int, list[dict[str, Any]]] = {}
     for record in records(path, lines, "draw_index"):
         if record["draw_index"] not in groups and len(groups) == GROUPS:
             return Excerpt(step=step, groups=list(groups.values()), has_more=True, hit_limit=False)
-        groups.setdefault(record["draw_index"], []).append(_shown(record))
+        groups.setdefault(record["draw_index"], []).append(shown(record))
     return Excerpt(
         step=step, groups=list(groups.values()), has_more=False, hit_limit=lines.hit_limit
     )
 
 
-def _shown(record: dict[str, Any]) -> dict[str, Any]:
-    """A sample as the page shows it: token counts in place of ids, and shortened texts."""
+def shown(record: Record, sharing: int = 1) -> dict[str, Any]:
+    """A sample as the page shows it: token counts in place of ids, and shortened texts.
+
+    It gets the room of one sample, divided by `sharing`.
+    """
     turns = record.get("turns") or []
-    share = max(_LEAST_CHARACTERS, _SAMPLE_CHARACTERS // max(1, 2 * len(turns)))
+    room = _SAMPLE_CHARACTERS // sharing
+    share = max(_LEAST_CHARACTERS, room // max(1, 2 * len(turns)))
+    metrics = list((record.get("metrics") or {}).items())
     return {
         **{key: record.get(key) for key in ("row_index", "reward", "advantage", "status")},
-        **{key: _text(record.get(key)) for key in ("prompt", "answer", "completion", "failure")},
+        **{key: shortened(record.get(key)) for key in ("source", "prompt", "answer")},
+        **{key: shortened(record.get(key), room) for key in ("completion", "failure")},
+        "correct": record.get("correct"),
+        "metrics": metrics[:METRICS],
+        "metrics_left_out": len(metrics[METRICS:]),
         "tokens": len(record.get("tokens") or ()),
         "truncated": record.get("stop_reason") == "length",
         "is_episode": "turns" in record,
@@ -63,17 +87,17 @@ def _shown(record: dict[str, Any]) -> dict[str, Any]:
         "turns": [
             {
                 "number": number,
-                **{key: _text(turn.get(key), share) for key in ("observation", "completion")},
+                **{key: shortened(turn.get(key), share) for key in ("observation", "completion")},
                 **{key: len(turn.get(key) or ()) for key in ("prompt_tokens", "tokens")},
                 "restarts": number > 1 and turn.get("continues") is False,
             }
             for number, turn in enumerate(turns, start=1)
-            if number < TURNS or number == len(turns)
+            if number < TURNS // sharing or number == len(turns)
         ],
     }
 
 
-def _text(value: Any, limit: int = _SAMPLE_CHARACTERS) -> str | None:
+def shortened(value: Any, limit: int = _SAMPLE_CHARACTERS) -> str | None:
     """A value as text, cut in the middle to `limit` characters: the answer is at the end."""
     if value is None:
         return None

@@ -1,17 +1,17 @@
 """Reads a run's folder without taking its lease. The run may be writing meanwhile."""
 
-import itertools
-import json
+import functools
 import math
-from collections.abc import Iterable, Iterator
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from jaxrl.errors import InputError
-from jaxrl.storage.paths import Location, read_json, read_or_nothing, read_range
+from jaxrl.metrics.best import best_step
+from jaxrl.report.lines import records
+from jaxrl.storage.paths import Location, read_json, read_or_nothing
 
 NEWEST_FORMAT = 1
-_CHUNK_BYTES = 1 << 18
 
 Metrics = dict[str, float]
 
@@ -52,6 +52,36 @@ class Folder:
         sections = {name: part for name, part in self.config.items() if isinstance(part, dict)}
         return {f"{name}.{key}": part[key] for name, part in sections.items() for key in part}
 
+    @functools.cached_property
+    def set_names(self) -> list[str]:
+        """The named evaluation sets."""
+        return self._names("data.eval", self.evaluations, "eval/([^/]+)/prompts")
+
+    @functools.cached_property
+    def source_names(self) -> list[str]:
+        """The named training sources."""
+        return self._names("data.train", self.steps, "source/([^/]+)/drawn")
+
+    @property
+    def best_metric(self) -> str | None:
+        """The setting `checkpoint.keep_best`."""
+        metric = self.settings.get("checkpoint.keep_best")
+        return metric if isinstance(metric, str) else None
+
+    @functools.cached_property
+    def best_step(self) -> int | None:
+        return best_step(self.evaluations, self.best_metric) if self.best_metric else None
+
+    def _names(self, setting: str, rows: list[Metrics], rule: str) -> list[str]:
+        """The keys of a setting, then the names that a resume has left only in the metrics."""
+        configured = self.settings.get(setting)
+        names = list(configured) if isinstance(configured, dict) else []
+        for metric in sorted(set().union(*rows)):
+            found = re.fullmatch(rule, metric)
+            if found and found[1] not in names:
+                names.append(found[1])
+        return names
+
 
 def _metrics(path: Location) -> list[Metrics]:
     return [
@@ -62,48 +92,3 @@ def _metrics(path: Location) -> list[Metrics]:
         }
         for record in records(path, read_or_nothing(path).splitlines(keepends=True), "step")
     ]
-
-
-def records(path: Location, lines: Iterable[bytes], key: str) -> Iterator[dict[str, Any]]:
-    """The JSON object on each line, which must have an integer at `key`.
-
-    A last line that is still being written is left out.
-    """
-    for number, line in enumerate(lines, start=1):
-        try:
-            record = json.loads(line)
-        except ValueError:
-            record = None
-        if isinstance(record, dict) and isinstance(record.get(key), int):
-            yield record
-        elif line.strip() and line.endswith(b"\n"):
-            raise InputError(f"{path}:{number} is damaged: expected JSON with an integer {key}.")
-
-
-class FirstLines:
-    """The lines within a file's first `limit` bytes, fetched only as far as they are asked for."""
-
-    def __init__(self, path: Location, limit: int) -> None:
-        self._path = path
-        self._limit = limit
-        self.hit_limit = False
-
-    def __iter__(self) -> Iterator[bytes]:
-        start = 0
-        rest = b""
-        for doublings in itertools.count():
-            size = min(_CHUNK_BYTES << doublings, self._limit - start)
-            chunk = self._read(start, size)
-            *whole, rest = (rest + chunk).split(b"\n")
-            yield from (line + b"\n" for line in whole)
-            start += size
-            self.hit_limit = len(chunk) == size and start == self._limit
-            if self.hit_limit or len(chunk) < size:
-                break
-        yield rest
-
-    def _read(self, start: int, size: int) -> bytes:
-        try:
-            return read_range(self._path, start, start + size)
-        except FileNotFoundError:  # a resume removes files
-            return b""

@@ -1,15 +1,17 @@
 """What a report says of one run, beside its curves."""
 
-import math
 from dataclasses import dataclass
 
 from jaxrl.metrics.diagnosis import SOLVED, Diagnosis
-from jaxrl.report.charts import Curves, curves
+from jaxrl.report.answers import Comparison
+from jaxrl.report.charts import Curves, curves, is_share
 from jaxrl.report.excerpts import read_excerpts
 from jaxrl.report.folder import Folder
+from jaxrl.report.results import result_tables
+from jaxrl.report.sources import shares, sources
+from jaxrl.report.timing import Timing
 
 _LEDGER = ("trained", "filtered", "failed", "pending")
-_SPEED = ("perf/step_", "perf/sample_", "perf/update_", "perf/tokens_", "perf/mfu")
 
 
 @dataclass
@@ -35,18 +37,14 @@ class Overview:
         self.settings = folder.settings
         self.step = folder.steps[-1]["step"] if folder.steps else 0
         self.excerpts, self.sample_files = read_excerpts(folder.path)
-        counts = [0, *(row.get("perf/compilations", 0) for row in folder.steps)]
-        # The count starts again on a resume, so a fall is a compilation too.
-        self._rows = [(row, counts[i] != counts[i + 1]) for i, row in enumerate(folder.steps)]
-        """Each step's metrics, and whether it compiled."""
+        self.comparison = Comparison(folder)
+        self.results = result_tables(folder)
+        self.sources = sources(folder)
+        self.timing = Timing(folder.steps)
 
     def curves(self) -> Curves:
-        """All curves, without the speed of steps that compiled, which would dwarf the others."""
-        rows = [
-            {name: row[name] for name in row if not name.startswith(_SPEED)} if compiled else row
-            for row, compiled in self._rows
-        ]
-        return curves(rows + self.folder.evaluations)
+        drawn = shares(self.folder.steps, self.folder.source_names)
+        return curves(self.timing.steps() + drawn + self.folder.evaluations)
 
     def findings(self) -> list[Finding]:
         dtype = "float32" if self.settings.get("model.dtype") == "float32" else "bfloat16"
@@ -64,28 +62,26 @@ class Overview:
         steps = self.folder.steps
         evaluations = self.folder.evaluations
         wanted = [
-            ("held-out accuracy", evaluations, "eval/accuracy", True),
-            ("held-out loss", evaluations, "eval/loss", False),
-            ("reward", steps, "reward/mean", False),
+            ("held-out accuracy", evaluations, "eval/accuracy"),
+            ("held-out loss", evaluations, "eval/loss"),
+            ("reward", steps, "reward/mean"),
         ]
         if not any("reward/mean" in row for row in steps):
-            wanted.append(("loss", steps, "train/loss", False))
+            wanted.append(("loss", steps, "train/loss"))
         headlines = []
-        for label, rows, name, is_share in wanted:
+        for label, rows, name in wanted:
             values = [row[name] for row in rows if name in row]
             if values:
-                headlines.append((label, values[0], values[-1], is_share))
+                headlines.append((label, values[0], values[-1], is_share(name)))
         return headlines
 
-    def seconds(self) -> dict[str, float]:
-        """Where the steps' time went."""
-        spent = dict.fromkeys(("sampling and rewards", "updating", "steps that compiled"), 0.0)
-        for row, compiled in self._rows:
-            for part, name in (("sampling and rewards", "sample"), ("updating", "update")):
-                seconds = row.get(f"perf/{name}_seconds", 0)
-                if math.isfinite(seconds):
-                    spent["steps that compiled" if compiled else part] += seconds
-        return spent
+    def best(self) -> tuple[str, float, bool] | None:
+        """The metric that chose the best step, its value there, and whether it is a share."""
+        name = (self.folder.best_metric or "").removeprefix("-")
+        for row in self.folder.evaluations:
+            if row["step"] == self.folder.best_step and name in row:
+                return name, row[name], is_share(name)
+        return None
 
     def ledger(self) -> dict[str, float]:
         """The drawn groups by outcome. A summary also counts those after the last step."""

@@ -11,9 +11,9 @@ from typing import Any
 import jinja2
 
 from jaxrl.metrics.progress import printable
-from jaxrl.report import excerpts
-from jaxrl.report.charts import charts
+from jaxrl.report import excerpts, sources, timing
 from jaxrl.report.folder import Folder
+from jaxrl.report.layout import lay_out
 from jaxrl.report.overview import Overview
 from jaxrl.storage.failures import explained, explaining
 from jaxrl.storage.paths import Location, write_atomically
@@ -53,7 +53,13 @@ def _render(runs: Sequence[Overview]) -> str:
     )
     environment.filters |= {"number": _number, "duration": _duration, "sha256": _sha256}
     assets = resources.files(__package__) / "assets"
-    main, other = charts([run.curves() for run in runs])
+    folders = [run.folder for run in runs]
+    layout = lay_out(
+        [run.curves() for run in runs],
+        set_names=list(dict.fromkeys(name for folder in folders for name in folder.set_names)),
+        source_names=[name for folder in folders for name in folder.source_names],
+        best_steps={i: f.best_step for i, f in enumerate(folders) if f.best_step is not None},
+    )
     settings = {
         name: [_setting(run, name) for run in runs] for each in runs for name in each.settings
     }
@@ -61,11 +67,10 @@ def _render(runs: Sequence[Overview]) -> str:
         style=(assets / "report.css").read_text("utf-8"),
         script=(assets / "report.js").read_text("utf-8"),
         runs=runs,
-        main=main,
-        other=other,
+        layout=layout,
         settings=settings,
         differences={name: values for name, values in settings.items() if len(set(values)) > 1},
-        limits=excerpts,
+        limits={"samples": excerpts, "sources": sources, "timing": timing},
     )
 
 
@@ -73,12 +78,12 @@ def _setting(run: Overview, name: str) -> str:
     return json.dumps(run.settings[name], ensure_ascii=False) if name in run.settings else "absent"
 
 
-def _number(value: Any, is_share: bool = False) -> str:
+def _number(value: Any, is_share: bool = False, digits: int = 4) -> str:
     if not isinstance(value, int | float) or not math.isfinite(value):
         return "none"
     if is_share:
-        return f"{100 * value:.4g}%"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+        return f"{100 * value:.{digits}g}%"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.{digits}g}"
 
 
 def _duration(seconds: float) -> str:

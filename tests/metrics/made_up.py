@@ -35,6 +35,27 @@ def run(path, steps=(), samples=(), **sections):
     return path
 
 
+def answer(source, row, correct=False, **changes):
+    """A sample of an evaluation."""
+    scored = {"reward": float(correct), "advantage": None, "status": "evaluated"}
+    return sample(row, source=source, row_index=row, correct=correct, **(scored | changes))
+
+
+def evaluations(path, metrics=(), answers=()):
+    """Add them to a run. Both arguments are maps from steps."""
+    rows = ({"step": step, **row} for step, row in dict(metrics).items())
+    (path / "eval.jsonl").write_text(lines(rows))
+    (path / "eval_samples").mkdir()
+    for step, records in dict(answers).items():
+        (path / f"eval_samples/{step:06d}.jsonl").write_text(lines(records))
+    return path
+
+
+def sets(*names):
+    """The `data` section of a run with these evaluation sets."""
+    return {"eval": {name: ["rows.jsonl"] for name in names}}
+
+
 def stored_run(path):
     return shutil.copytree(STORED, path, ignore=shutil.ignore_patterns("checkpoints"))
 

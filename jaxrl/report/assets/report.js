@@ -1,4 +1,4 @@
-// The page is drawn without this. It adds the values under the pointer, and the choice of a step.
+// The page is drawn without this. It adds the values under the pointer, and the tabs.
 const tip = document.getElementById("tip");
 const parsed = new WeakMap();
 
@@ -19,8 +19,9 @@ function showValues(figure, plot, event) {
   const across = Math.min(1, Math.max(0, (event.clientX - box.left) / box.width));
   for (const end of ["x1", "x2"]) plot.querySelector(".cursor").setAttribute(end, 100 * across);
   const cells = [...plot.querySelectorAll("[data-points]")].flatMap((line) => {
-    const [step, value] = nearest(line, across * figure.dataset.steps);
-    const shown = "share" in figure.dataset ? `${+(100 * value).toPrecision(4)}%` : value;
+    const [step, value, error] = nearest(line, across * figure.dataset.steps);
+    const format = (x) => ("share" in figure.dataset ? `${+(100 * x).toPrecision(4)}%` : x);
+    const shown = error === undefined ? format(value) : `${format(value)} ± ${format(error)}`;
     return [
       element("span", `name ${line.classList[0]}`, line.dataset.name),
       element("b", "", shown),
@@ -41,12 +42,12 @@ for (const figure of document.querySelectorAll("figure")) {
 }
 
 for (const browser of document.querySelectorAll(".browser")) {
-  const buttons = browser.querySelectorAll("button");
-  const steps = browser.querySelectorAll(".step");
+  const buttons = browser.querySelectorAll(":scope > .tabs > button");
+  const panels = browser.querySelectorAll(":scope > .panel");
   const choose = (chosen) =>
     buttons.forEach((button, index) => {
       button.ariaPressed = button === chosen;
-      steps[index].hidden = button !== chosen;
+      panels[index].hidden = button !== chosen;
     });
   for (const button of buttons) button.addEventListener("click", () => choose(button));
 }
