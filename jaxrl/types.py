@@ -239,10 +239,11 @@ class Trajectory:
     sample_index: int
     tokens: ndarray
     """The policy's own tokens. In a conversation, those of all its turns."""
-    fields: Mapping[str, ndarray]
+    fields: Mapping[str, Any]
     """Named arrays with an entry for each token.
 
-    The sampler gives `sampled_logprobs`, `entropies` and `policy_versions`.
+    The sampler gives `sampled_logprobs`, `entropies` and `policy_versions`. If it keeps them, it
+    also gives `sampling_masks`, which are sliced and joined as an array is.
     """
     stop_reason: StopReason | None
     """None while it is half sampled, or while its agent is still running."""
@@ -263,7 +264,7 @@ class Trajectory:
     def longest_turn(self) -> int:
         return max((len(turn.tokens) for turn in self.turns), default=len(self.tokens))
 
-    def extended(self, tokens: ndarray, fields: Mapping[str, ndarray]) -> Trajectory:
+    def extended(self, tokens: ndarray, fields: Mapping[str, Any]) -> Trajectory:
         """A copy with these tokens and their fields appended."""
         from numpy import concatenate  # Reward processes import this module, and need no NumPy.
 

@@ -42,6 +42,7 @@ class Minibatch:
         """Make a field of a reference's or a teacher's log-probabilities.
 
         Such a model uses its own routers: the routes are the policy's choice, and no part of it.
+        It does take the sampling masks, so one that equals the policy gives the policy's values.
         """
         sequences = [replace(sequence, routes=None) for sequence in self.sequences]
         self.set_field(name, frozen.forward(sequences))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.sampling_masks import MASKS_FIELD
 from jaxrl.trainer.routes import JoinedRoutes
 from jaxrl.trainer.sequence import Tokens, TrainSequence
 from jaxrl.types import Trajectory, Turn, route_parts, shared_length
@@ -19,12 +20,14 @@ def train_sequences(
     have the trajectory's fields and `added_fields`, whose arrays also follow the policy's tokens.
     """
     fields = {**trajectory.fields, **added_fields}
+    masks = fields.pop(MASKS_FIELD, None)
     if not trajectory.turns:
         sequence = TrainSequence(
             prompt_tokens=prompt_tokens,
             tokens=trajectory.tokens,
             fields=fields,
             routes=trajectory.routes,
+            sampling_masks=masks,
         )
         return [sequence]
 
@@ -49,6 +52,7 @@ def train_sequences(
             fields=spread,
             loss_mask=loss_mask,
             routes=JoinedRoutes(parts) if parts else None,
+            sampling_masks=None if masks is None else masks[span].spread(loss_mask),
         )
         sequences.append(sequence)
     return sequences

@@ -3,7 +3,7 @@
 Users' checkpoints depend on the strings in this file, and on no Python name. A key may be added if
 its absence has a meaning. Any other change takes a new version, and a migration from this one.
 
-A checkpoint is the Orbax folder `checkpoints/<step>`, with up to four items. The parameters are
+A checkpoint is the Orbax folder `checkpoints/<step>`, with up to five items. The parameters are
 stored under their Hugging Face names, and the settings under their public names.
 """
 
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxrl.checkpoint.carried_routes import CarriedRoutes
+from jaxrl.checkpoint.carried_arrays import CarriedArrays
 from jaxrl.checkpoint.state import (
     PARTS,
     Fingerprint,
@@ -29,6 +29,7 @@ from jaxrl.checkpoint.state import (
 )
 from jaxrl.config.parse import parse
 from jaxrl.errors import InputError
+from jaxrl.sampling_masks import MASKS_FIELD, SamplingMasks
 from jaxrl.types import (
     CollectorState,
     Draw,
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from jaxrl.models.spec import ModelSpec
 
 Json = Mapping[str, Any]
+Arrays = Mapping[str, np.ndarray]
 
 FORMAT_VERSION = 1
 PARAMS_ITEM = "weights"
@@ -57,11 +59,17 @@ ROUTES_ITEM = "routes"
 
 The state has its shape and type, and each response's or turn's span in it.
 """
+MASKS_ITEM = "sampling_masks"
+"""Likewise, the entries of their sampling masks. Each is a word's index, times 2**16, and the word.
+
+Bit b of word w stands for the token 16 w + b. A response has its span, and each mask's size.
+"""
 STATE_ITEM = "state"
 """The JSON object that `encode_run` or `encode_trainer` gives."""
 
 _INTEGERS = "<i4"
 _FLOATS = "<f4"
+_MASK_SIZES = "<u2"
 _TOKEN_FIELDS = {
     # A trajectory's field: its key, and the type of its numbers.
     "sampled_logprobs": ("logprobs", _FLOATS),
@@ -126,27 +134,25 @@ def encode_run(state: RunState) -> dict[str, Any]:
         **({"agent_rewards": state.agent_rewards_digest} if state.agent_rewards_digest else {}),
         "teacher": state.teacher,
         "collector": state.collector,
-        **_describe_routes(state.routes),
+        **_describe_arrays(state.carried_arrays),
     }
 
 
-def _describe_routes(routes: np.ndarray | None) -> dict[str, Any]:
-    if routes is None:
-        return {}
-    return {"routes": {"shape": list(routes.shape), "dtype": routes.dtype.name}}
+def _describe_arrays(arrays: Arrays) -> dict[str, Any]:
+    return {item: {"shape": list(x.shape), "dtype": x.dtype.name} for item, x in arrays.items()}
 
 
-def routes_item(routes: np.ndarray | None) -> dict[str, Any]:
-    return {} if routes is None else {ROUTES_ITEM: {ROUTES_ITEM: routes}}
+def carried_items(arrays: Arrays) -> dict[str, Any]:
+    return {item: {item: array} for item, array in arrays.items()}
 
 
-def empty_routes(stored: Json) -> np.ndarray | None:
-    """An array of the shape and type of a run's stored routes, or None if it has none."""
-    described = stored.get("routes")
-    return described and np.empty(described["shape"], described["dtype"])
+def empty_carried_arrays(stored: Json) -> dict[str, np.ndarray]:
+    """An array of the shape and type of each item that a run's carried samples have."""
+    items = [item for item in (ROUTES_ITEM, MASKS_ITEM) if item in stored]
+    return {item: np.empty(stored[item]["shape"], stored[item]["dtype"]) for item in items}
 
 
-def decode_run(stored: Json, routes: np.ndarray | None = None) -> RunState:
+def decode_run(stored: Json, arrays: Arrays | None = None) -> RunState:
     origin = stored["origin"]
     return RunState(
         step=stored["step"],
@@ -164,7 +170,7 @@ def decode_run(stored: Json, routes: np.ndarray | None = None) -> RunState:
         agent_rewards_digest=stored.get("agent_rewards"),
         teacher=stored.get("teacher"),
         collector=stored["collector"],
-        routes=routes,
+        carried_arrays=arrays or {},
     )
 
 
@@ -288,11 +294,11 @@ def _without_defaults(*, partial_rotary_factor: float, **parts: Any) -> dict[str
     return stored
 
 
-def encode_collector(state: CollectorState, routes: CarriedRoutes) -> dict[str, Any]:
+def encode_collector(state: CollectorState, arrays: CarriedArrays) -> dict[str, Any]:
     """The carried groups are stored without their prompts, which the data gives again.
 
-    Their routes are added to `routes`. The keys inside `prompt_source` are spelled out where it
-    gives its state.
+    Their routes and sampling masks are added to `arrays`. The keys inside `prompt_source` are
+    spelled out where it gives its state.
     """
     ledger = state.ledger
     return {
@@ -304,8 +310,8 @@ def encode_collector(state: CollectorState, routes: CarriedRoutes) -> dict[str, 
             "failed": ledger.failed,
             "pending": ledger.pending,
         },
-        "ready": [_encode_group(group, routes) for group in state.ready],
-        "running": [_encode_group(group, routes) for group in state.running],
+        "ready": [_encode_group(group, arrays) for group in state.ready],
+        "running": [_encode_group(group, arrays) for group in state.running],
     }
 
 
@@ -332,14 +338,14 @@ def decode_collector(state: RunState, get_draw: Callable[[DrawRef], Draw]) -> Co
     return dataclasses.replace(position, ready=decode("ready"), running=decode("running"))
 
 
-def _encode_group(group: Group, routes: CarriedRoutes) -> dict[str, Any]:
+def _encode_group(group: Group, arrays: CarriedArrays) -> dict[str, Any]:
     draw = group.draw
     return {
         "draw_index": draw.index,
         "source": draw.source,
         "position": draw.position,
         "step": draw.step,
-        "responses": [_encode_trajectory(trajectory, routes) for trajectory in group.trajectories],
+        "responses": [_encode_trajectory(trajectory, arrays) for trajectory in group.trajectories],
     }
 
 
@@ -350,32 +356,39 @@ def _decode_group(stored: Json, state: RunState, get_draw: Callable[[DrawRef], D
         position=stored.get("position", stored["draw_index"]),
         step=stored.get("step", state.step),
     )
-    trajectories = tuple(_decode_trajectory(each, state.routes) for each in stored["responses"])
+    trajectories = tuple(
+        _decode_trajectory(each, state.carried_arrays) for each in stored["responses"]
+    )
     return Group(draw=get_draw(ref), trajectories=trajectories)
 
 
-def _encode_trajectory(trajectory: Trajectory, routes: CarriedRoutes) -> dict[str, Any]:
+def _encode_trajectory(trajectory: Trajectory, arrays: CarriedArrays) -> dict[str, Any]:
     stored: dict[str, Any] = {
         "sample_index": trajectory.sample_index,
         "stop_reason": trajectory.stop_reason,
         "completion": trajectory.completion,
         "tokens": _encode_array(trajectory.tokens, _INTEGERS),
         "score": _encode_score(trajectory.score),
-        **_encode_routes(trajectory.routes, routes),
+        **_encode_routes(trajectory.routes, arrays),
     }
     for name, values in trajectory.fields.items():
-        key, number_type = _TOKEN_FIELDS[name]
-        stored[key] = _encode_array(values, number_type)
+        if name == MASKS_FIELD:
+            stored["sampling_masks"] = _encode_masks(values, arrays)
+        else:
+            key, number_type = _TOKEN_FIELDS[name]
+            stored[key] = _encode_array(values, number_type)
     if trajectory.is_episode:
-        stored["turns"] = list(_encode_turns(trajectory.turns, routes))
+        stored["turns"] = list(_encode_turns(trajectory.turns, arrays))
     return stored
 
 
-def _decode_trajectory(stored: Json, routes: np.ndarray | None) -> Trajectory:
-    fields = {
+def _decode_trajectory(stored: Json, arrays: Arrays) -> Trajectory:
+    fields: dict[str, Any] = {
         name: _decode_array(stored[key], number_type)
         for name, (key, number_type) in _TOKEN_FIELDS.items()
     }
+    if "sampling_masks" in stored:
+        fields[MASKS_FIELD] = _decode_masks(stored["sampling_masks"], arrays)
     return Trajectory(
         sample_index=stored["sample_index"],
         tokens=_decode_array(stored["tokens"], _INTEGERS),
@@ -383,9 +396,9 @@ def _decode_trajectory(stored: Json, routes: np.ndarray | None) -> Trajectory:
         stop_reason=stored["stop_reason"],
         completion=stored["completion"],
         score=_decode_score(stored["score"]),
-        turns=tuple(_decode_turns(stored.get("turns", ()), routes)),
+        turns=tuple(_decode_turns(stored.get("turns", ()), arrays)),
         is_episode="turns" in stored,
-        routes=_decode_routes(stored, routes),
+        routes=_decode_routes(stored, arrays),
     )
 
 
@@ -403,7 +416,7 @@ def _decode_score(stored: Json) -> Score:
     )
 
 
-def _encode_turns(turns: Iterable[Turn], routes: CarriedRoutes) -> Iterator[dict[str, Any]]:
+def _encode_turns(turns: Iterable[Turn], arrays: CarriedArrays) -> Iterator[dict[str, Any]]:
     """A turn's prompt is stored from where it departs from the turn before."""
     before: list[int] = []
     for turn in turns:
@@ -415,14 +428,14 @@ def _encode_turns(turns: Iterable[Turn], routes: CarriedRoutes) -> Iterator[dict
             "stop_reason": turn.stop_reason,
             "observation": turn.observation,
             "completion": turn.completion,
-            **_encode_routes(turn.routes, routes),
+            **_encode_routes(turn.routes, arrays),
             **({"stop_strings": list(turn.stop_strings)} if turn.stop_strings else {}),
             **({"max_tokens": turn.max_tokens} if turn.max_tokens else {}),
         }
         before = turn.sequence
 
 
-def _decode_turns(stored_turns: Iterable[Json], routes: np.ndarray | None) -> Iterator[Turn]:
+def _decode_turns(stored_turns: Iterable[Json], arrays: Arrays) -> Iterator[Turn]:
     before: list[int] = []
     for stored in stored_turns:
         new_prompt_tokens = _decode_array(stored["prompt_tokens"], _INTEGERS).tolist()
@@ -432,7 +445,7 @@ def _decode_turns(stored_turns: Iterable[Json], routes: np.ndarray | None) -> It
             stop_reason=stored["stop_reason"],
             observation=stored["observation"],
             completion=stored["completion"],
-            routes=_decode_routes(stored, routes),
+            routes=_decode_routes(stored, arrays),
             stop_strings=tuple(stored.get("stop_strings", ())),
             max_tokens=stored.get("max_tokens"),
         )
@@ -440,16 +453,28 @@ def _decode_turns(stored_turns: Iterable[Json], routes: np.ndarray | None) -> It
         before = turn.sequence
 
 
-def _encode_routes(own: np.ndarray | None, routes: CarriedRoutes) -> dict[str, Any]:
-    return {} if own is None else {"routes": routes.add(own)}
+def _encode_routes(own: np.ndarray | None, arrays: CarriedArrays) -> dict[str, Any]:
+    return {} if own is None else {"routes": arrays.add(ROUTES_ITEM, own)}
 
 
-def _decode_routes(stored: Json, routes: np.ndarray | None) -> np.ndarray | None:
+def _decode_routes(stored: Json, arrays: Arrays) -> np.ndarray | None:
     if "routes" not in stored:
         return None
-    assert routes is not None
     start, end = stored["routes"]
-    return routes[start:end]
+    return arrays[ROUTES_ITEM][start:end]
+
+
+def _encode_masks(masks: SamplingMasks, arrays: CarriedArrays) -> dict[str, Any]:
+    return {
+        "sizes": _encode_array(masks.sizes, _MASK_SIZES),
+        "entries": arrays.add(MASKS_ITEM, masks.entries),
+    }
+
+
+def _decode_masks(stored: Json, arrays: Arrays) -> SamplingMasks:
+    start, end = stored["entries"]
+    entries = arrays[MASKS_ITEM][start:end] if start < end else np.zeros(0, np.uint32)
+    return SamplingMasks(sizes=_decode_array(stored["sizes"], _MASK_SIZES), entries=entries)
 
 
 def _encode_array(values: Any, number_type: str) -> str:

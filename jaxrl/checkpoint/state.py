@@ -1,7 +1,7 @@
 """What a checkpoint holds beside its arrays. `format_v1.py` has the keys that store them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -67,8 +67,8 @@ class RunState:
     teacher: Fingerprint | None
     collector: Mapping[str, Any]
     """The collector's state as it is stored. Decoding it takes the run's data."""
-    routes: np.ndarray | None = None
-    """The routes of the collector's samples, joined. They are stored as an item of their own."""
+    carried_arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The routes and sampling masks of the collector's samples, by the item that stores each."""
     agent_rewards_digest: str | None = None
     """With an agent, a digest of the code that `episode.score` would run, if that is known."""
 

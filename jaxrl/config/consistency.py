@@ -108,6 +108,7 @@ def unused_settings(given: Config) -> list[str]:
     rules = [
         (bool(config.rollout.agent), _PROMPTS),
         (not config.rollout.agent, _EPISODES),
+        (not config.rollout.keeps_masks, ["rollout.keep_sampling_mask"]),
         (bool(config.rollout.agent) and is_synchronous, ["rollout.round_tokens"]),
         (algorithm.supervised, [*sampling, *SUPERVISED_SETTINGS, "algorithm.mask_truncated"]),
         (algorithm.surrogate not in ("clipped", "sequence_clipped", "cispo"), _CLIPS),

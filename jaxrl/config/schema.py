@@ -217,6 +217,11 @@ class RolloutConfig:
     top_k: int | None = setting(
         None, "Sample only from this many likeliest tokens. 0 is no limit.", at_least=0
     )
+    keep_sampling_mask: bool = setting(
+        False,
+        "With top-p or top-k, sampler and trainer both normalise over the tokens that could be "
+        "chosen, which removes the gradient's bias. See algorithms.md.",
+    )
     stop_strings: tuple[str, ...] = setting(
         (), "A response ends with the token that completes one of these; the text keeps it."
     )
@@ -307,6 +312,12 @@ class RolloutConfig:
         "The reward of an episode whose agent raises after `max_turns` or `max_context_tokens` has "
         "refused it a turn. By default that episode is unscored.",
     )
+
+    @property
+    def keeps_masks(self) -> bool:
+        """Whether `keep_sampling_mask` has anything to keep: top-p or top-k shapes the draws."""
+        truncates = (self.top_p or 1) < 1 or bool(self.top_k)
+        return self.keep_sampling_mask and truncates and self.temperature > 0
 
     def groups_at_once(self, size: int) -> int:
         """How many groups of `size` samples fit in the samples that training has in flight."""

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt16
 
 from jaxrl.kernels.attention import MASKED, soft_cap
+from jaxrl.kernels.bitmaps import from_bitmaps
 from jaxrl.kernels.matmul import project
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """The policy's distribution: scaled by the temperature, never cut by top-p or top-k."""
+    """The policy's distribution: scaled by the temperature, and cut only by a sampling mask."""
 
     vocabulary: int
     """The number of the tokenizer's ids. Rows of the output head beyond them get no probability."""
@@ -23,11 +24,16 @@ class Distribution:
     soft_cap: float | None = None
 
     def logprobs(
-        self, hidden: Float[Array, "*batch embed"], head: Float[Array, "vocab embed"]
+        self,
+        hidden: Float[Array, "*batch embed"],
+        head: Float[Array, "vocab embed"],
+        masks: UInt16[Array, "*batch words"] | None = None,
     ) -> Float[Array, "*batch vocab"]:
-        """The log-probability of every token, in float32."""
-        logits = project(hidden, head, jnp.float32)
-        return jax.nn.log_softmax(self.scale(logits, self.temperature or 1.0))
+        """The log-probability of every token in float32, among those that `masks` keep."""
+        logits = self.scale(project(hidden, head, jnp.float32), self.temperature or 1.0)
+        if masks is not None:
+            logits = jnp.where(from_bitmaps(masks, len(head)), logits, MASKED)
+        return jax.nn.log_softmax(logits)
 
     def scale(
         self, logits: Float[Array, "*batch vocab"], temperature: float | Array
@@ -63,12 +69,14 @@ def target_logprobs(
     *,
     chunk_tokens: int,
     with_entropy: bool,
+    masks: UInt16[Array, "shards padded_tokens words"] | None = None,
 ) -> tuple[Float[Array, "shards tokens"], Float[Array, "shards tokens"]]:
     """The log-probability and the entropy at each wanted target, and 0 elsewhere.
 
     Without `with_entropy`, all entropies are 0. The logits are made `chunk_tokens` positions at a
     time, so they are never all in memory. The wanted targets must come first in their shard, and
-    the chunks after them never run.
+    the chunks after them never run. The sampling `masks` are too large to copy, and so must be
+    padded to whole chunks already.
     """
     tokens = targets.shape[1]
     chunk_tokens = min(chunk_tokens, tokens)
@@ -77,7 +85,7 @@ def target_logprobs(
         _Options(distribution=distribution, chunk_tokens=chunk_tokens, with_entropy=with_entropy),
         jnp.pad(hidden, [(0, 0), padding, (0, 0)]),
         head,
-        jnp.pad(targets, [(0, 0), padding]),
+        _Targets(ids=jnp.pad(targets, [(0, 0), padding]), masks=masks),
         -(-wanted.sum(axis=1).max() // chunk_tokens),
     )
     results = jnp.where(wanted[..., None], results[:, :tokens], 0)
@@ -96,25 +104,32 @@ class _Options(NamedTuple):
     with_entropy: bool
 
 
+class _Targets(NamedTuple):
+    """The tokens to predict, and the bitmaps of those that they were chosen among."""
+
+    ids: Int[Array, "shards tokens"]
+    masks: UInt16[Array, "shards tokens words"] | None
+
+
 def _one_chunk(
-    options: _Options, targets: Array, hidden: Array, head: Array
+    options: _Options, targets: _Targets, hidden: Array, head: Array
 ) -> Float[Array, "shards chunk_tokens 2"]:
     """A chunk's log-probabilities and entropies, stacked along the last axis."""
-    logprobs = jax.vmap(options.distribution.logprobs)(hidden, head)
-    picked = pick(logprobs, targets)
+    logprobs = jax.vmap(options.distribution.logprobs)(hidden, head, targets.masks)
+    picked = pick(logprobs, targets.ids)
     entropies = entropy(logprobs) if options.with_entropy else jnp.zeros_like(picked)
     return jnp.stack([picked, entropies], -1)
 
 
-def _take(array: Array, index: Any, size: int) -> Array:
-    return jax.lax.dynamic_slice_in_dim(array, index * size, size, axis=1)
+def _take(arrays: Any, index: Any, size: int) -> Any:
+    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index * size, size, 1), arrays)
 
 
 def _put(array: Array, index: Any, chunk: Array) -> Array:
     return jax.lax.dynamic_update_slice_in_dim(array, chunk, index * chunk.shape[1], axis=1)
 
 
-def _chunk_vjp(options: _Options, index: Any, hidden: Array, head: Array, targets: Array) -> Any:
+def _chunk_vjp(options: _Options, index: Any, hidden: Array, head: Array, targets: _Targets) -> Any:
     """A chunk's results, and the function that pulls their cotangent back to `hidden`, `head`."""
     size = options.chunk_tokens
     function = functools.partial(_one_chunk, options, _take(targets, index, size))
@@ -124,7 +139,7 @@ def _chunk_vjp(options: _Options, index: Any, hidden: Array, head: Array, target
 # JAX cannot differentiate a loop whose length is data, so the backward loop is written out.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked(
-    options: _Options, hidden: Array, head: Array, targets: Array, chunk_count: Array
+    options: _Options, hidden: Array, head: Array, targets: _Targets, chunk_count: Array
 ) -> Float[Array, "shards tokens 2"]:
     """The results of the first `chunk_count` chunks."""
     results, _ = _forward(options, hidden, head, targets, chunk_count)
@@ -132,16 +147,16 @@ def _chunked(
 
 
 def _forward(
-    options: _Options, hidden: Array, head: Array, targets: Array, chunk_count: Array
+    options: _Options, hidden: Array, head: Array, targets: _Targets, chunk_count: Array
 ) -> tuple[Array, Any]:
-    tokens = targets.shape[1]
+    tokens = targets.ids.shape[1]
     size = options.chunk_tokens
 
     def step(index: Array, results: Array) -> Array:
         chunk = _one_chunk(options, _take(targets, index, size), _take(hidden, index, size), head)
         return _put(results, index, chunk)
 
-    results = jnp.zeros((*targets.shape, 2), jnp.float32)
+    results = jnp.zeros((*targets.ids.shape, 2), jnp.float32)
     first_pull_back = None
     loop_start = 0
     if tokens <= _FEW_CHUNKS * size:
@@ -155,7 +170,7 @@ def _forward(
 
 def _backward(options: _Options, saved: Any, cotangent: Array) -> tuple[Array, Array, None, None]:
     first_pull_back, hidden, head, targets, chunk_count = saved
-    tokens = targets.shape[1]
+    tokens = targets.ids.shape[1]
     size = options.chunk_tokens
 
     def add_chunk(index: Any, pull_back: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:

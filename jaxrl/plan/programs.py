@@ -12,6 +12,7 @@ from jaxrl.plan.decoding import expected_step
 from jaxrl.plan.workload import Workload
 from jaxrl.run.build import Engine, loss_trainer
 from jaxrl.sampler.sampler import Sampler
+from jaxrl.trainer.mask_writer import MaskWriter
 from jaxrl.trainer.trainer import Trainer
 
 WIDEST = "widest"
@@ -89,6 +90,9 @@ def _sampling(engine: Engine, sampler: Sampler, expected_width: int) -> Phase:
     }
     if expected_width < sampler.sizes.slots:
         chosen[f"{WIDEST} decode"] = programs[f"decode_{sampler.sizes.slots}"]
+    if runner.mask_reader:  # One dispatch's bitmaps are read while `decode` makes the next.
+        chosen["read_masks"] = programs[f"read_masks_{sampler.sizes.slots}"]
+        arrays["sampling_masks"] = runner.mask_reader.abstract_bitmaps(sampler.sizes.slots)
     planned = {name: PlannedProgram(program) for name, program in chosen.items()}
     if "cast" in programs:  # The cast ends before the cache exists, and so has its room.
         planned["cast"] = PlannedProgram(programs["cast"], free_room=arrays)
@@ -109,8 +113,11 @@ def _update(workload: Workload, engine: Engine) -> Phase:
         planned |= _forward("reference", trainer)  # The old policy has the reference's program.
     for role, frozen in engine.algorithm.frozen_models.items():
         planned |= _forward(role, frozen)
-    gradients = bytes_per_device(trainer.model.abstract_trained)
-    return Phase(held=engine.held_bytes | {"gradients": gradients}, programs=planned)
+    held = {"gradients": bytes_per_device(trainer.model.abstract_trained)}
+    if trainer.expects_masks:
+        bitmaps = MaskWriter(trainer.model, widest).abstract_bitmaps
+        held["sampling_masks"] = bytes_per_device(bitmaps)
+    return Phase(held=engine.held_bytes | held, programs=planned)
 
 
 def _forward(label: str, trainer: Trainer) -> dict[str, PlannedProgram]:

@@ -300,6 +300,7 @@ def batch_demand(config: Config, spec: ModelSpec, lengths: np.ndarray) -> BatchD
         longest_prompt_tokens=int(lengths.max()),
         response_tokens=token_limits(config, spec).response_tokens,
         branches=bool(config.rollout.agent),
+        has_sampling_masks=config.rollout.keeps_masks and not config.algorithm.supervised,
     )
 
 

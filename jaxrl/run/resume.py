@@ -15,6 +15,7 @@ from jaxrl.config.schema import FUNCTION_SETTINGS, PATH_SETTINGS, Config
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import InputError
 from jaxrl.rollout.collector import Collector
+from jaxrl.sampling_masks import MASKS_FIELD, SamplingMasks
 from jaxrl.types import NOT_YET_SCORED, CollectorState, Group, Trajectory
 
 # These decide which samples a run consists of. Data and model are compared by content instead.
@@ -99,6 +100,7 @@ def restore_collector(collector: Collector, saved: RunState, now: RunState) -> l
     if has_other_data(saved, now):
         return _start_other_data(collector, format_v1.decode_position(saved.collector))
     state = format_v1.decode_collector(saved, collector.source.get)
+    state = _with_masks(state, now.config.rollout.keeps_masks)
     if not state.ledger.pending or _scores_alike(saved, now):
         collector.restore(state)
         return []
@@ -119,6 +121,24 @@ def _start_other_data(collector: Collector, before: CollectorState) -> list[str]
     collector.restore(CollectorState(source_state=collector.source.get_state(), ledger=ledger))
     dropped = f"; {carried} carried group(s) of the old ones count as filtered" if carried else ""
     return [f"the training rows, which are drawn from their start{dropped}"]
+
+
+def _with_masks(state: CollectorState, keeps_masks: bool) -> CollectorState:
+    """The state in which all carried samples have sampling masks, or none has, as the run now asks.
+
+    A token that was sampled with no mask kept is trained over the whole vocabulary.
+    """
+
+    def adapted(sample: Trajectory) -> Trajectory:
+        fields = {MASKS_FIELD: SamplingMasks.whole_vocabulary(len(sample.tokens)), **sample.fields}
+        if not keeps_masks:
+            del fields[MASKS_FIELD]
+        return replace(sample, fields=fields)
+
+    def all_adapted(groups: tuple[Group, ...]) -> tuple[Group, ...]:
+        return tuple(replace(x, trajectories=tuple(map(adapted, x.trajectories))) for x in groups)
+
+    return replace(state, ready=all_adapted(state.ready), running=all_adapted(state.running))
 
 
 def reopened(state: CollectorState, max_new_tokens: int, has_agent: bool = False) -> CollectorState:

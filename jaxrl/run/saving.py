@@ -4,7 +4,7 @@ import dataclasses
 import time
 
 from jaxrl.checkpoint import format_v1
-from jaxrl.checkpoint.carried_routes import CarriedRoutes
+from jaxrl.checkpoint.carried_arrays import CarriedArrays
 from jaxrl.checkpoint.checksums import checksums
 from jaxrl.checkpoint.faults import WriteFailed
 from jaxrl.checkpoint.state import RunState
@@ -69,9 +69,9 @@ class Checkpointer:
         if not (step or even_at_start) or self._workdir.has_tried_to_save(step):
             return
         self._progress.doing("saving")
-        routes = CarriedRoutes()
-        collector = format_v1.encode_collector(self._collector_state, routes)
-        state = dataclasses.replace(self.state, collector=collector, routes=routes.joined())
+        arrays = CarriedArrays()
+        collector = format_v1.encode_collector(self._collector_state, arrays)
+        state = dataclasses.replace(self.state, collector=collector, carried_arrays=arrays.joined())
         items = checkpoint_items(self._trainer.load(), self._trainer.model)
         self._workdir.save_checkpoint(state, items)
         self._saved_at = time.monotonic()

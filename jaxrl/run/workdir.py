@@ -87,11 +87,11 @@ class Workdir:
         stored = self._hosts.broadcast(self._read_newest_state)
         if not stored:
             return None
-        routes = format_v1.empty_routes(stored)
-        if routes is not None:
-            items = restore_items(self.path, stored["step"], format_v1.routes_item(routes))
-            routes = items[format_v1.ROUTES_ITEM][format_v1.ROUTES_ITEM]
-        return format_v1.decode_run(stored, routes)
+        arrays = format_v1.empty_carried_arrays(stored)
+        if arrays:
+            items = restore_items(self.path, stored["step"], format_v1.carried_items(arrays))
+            arrays = {name: items[name][name] for name in arrays}
+        return format_v1.decode_run(stored, arrays)
 
     def set_aside(self, damage: DamagedCheckpoint) -> None:
         """Move the newest checkpoint away. Raise `damage` if it is another's, or the only one."""
@@ -198,7 +198,7 @@ class Workdir:
     def save_checkpoint(self, state: RunState, items: Mapping[str, Any]) -> None:
         """Start to save in the background, once the records are safe: they never lag behind."""
         self._write_on_leader(self._store.sync)
-        items = {**items, **format_v1.routes_item(state.routes)}
+        items = {**items, **format_v1.carried_items(state.carried_arrays)}
         notes = self._records.notes(self.evaluations)
         best_steps = self.best_steps
         if best_steps:

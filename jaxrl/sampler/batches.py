@@ -316,6 +316,7 @@ def _decode_replica(
             temperature=_padded([p.temperature for p in params], width, 1, np.float32),
             top_p=_padded([p.top_p for p in params], width, 1, np.float32),
             top_k=_padded([p.top_k for p in params], width, 0),
+            keeps_mask=_padded([p.keeps_mask for p in params], width, False, bool),
         ),
         access=access,
         states=sizes.states and state_rows(rows, width, sizes.states),

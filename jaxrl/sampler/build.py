@@ -5,7 +5,9 @@ from jaxrl.distributed.mesh import bytes_per_device, platform
 from jaxrl.errors import InputError
 from jaxrl.models.model import Model
 from jaxrl.sampler.runner import ModelRunner
+from jaxrl.sampler.sampling import Truncation
 from jaxrl.sampler.sizes import Demand, Sizer
+from jaxrl.sampling_masks import MOST_TOKENS
 
 _USUAL_GROUP_SIZE = 8
 _GROUPS_PER_CPU = 8
@@ -31,7 +33,15 @@ def default_demand(model: Model, max_context_tokens: int | None, slots: int | No
     )
 
 
-def build_runner(model: Model, demand: Demand, settings: RolloutConfig) -> ModelRunner:
+def build_runner(
+    model: Model, demand: Demand, settings: RolloutConfig, truncation: Truncation | None = None
+) -> ModelRunner:
+    """A `truncation` replaces the demand's in the programs, and leaves all sizes as they are."""
+    truncation = truncation or demand.truncation
+    if truncation.keeps_masks and model.spec.vocab_size > MOST_TOKENS:
+        raise InputError(
+            f"rollout.keep_sampling_mask needs a vocabulary of at most {MOST_TOKENS} tokens."
+        )
     sizer = Sizer(
         model=model,
         demand=demand,
@@ -49,6 +59,6 @@ def build_runner(model: Model, demand: Demand, settings: RolloutConfig) -> Model
         kernels=model.kernels,
         sizes=sizer.choose_sizes(mesh),
         distribution=model.distribution(temperature=1.0),  # each request brings its own
-        truncation=demand.truncation,
+        truncation=truncation,
         stop_ids=model.vocabulary.stop_ids,
     )

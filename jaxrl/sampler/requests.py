@@ -16,6 +16,7 @@ _OPTIONS = (
     "rollout.temperature",
     "rollout.top_p",
     "rollout.top_k",
+    "rollout.keep_sampling_mask",
     "run.seed",
 )
 _SAMPLE_INDICES = 2**31
@@ -30,6 +31,7 @@ def rollout_params(config: Config) -> SamplingParams:
         temperature=rollout.temperature,
         top_p=rollout.top_p or 1.0,
         top_k=rollout.top_k or 0,
+        keeps_mask=rollout.keeps_masks,
     )
 
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, UInt16
 
 from jaxrl.distributed.mesh import platform, put_batch, replicated, sharding, true_precision
 from jaxrl.distributed.program import Program
@@ -28,14 +28,16 @@ from jaxrl.sampler import batches, kv_cache
 from jaxrl.sampler.attention import PagedLayers
 from jaxrl.sampler.batches import CopyBatch, DecodeBatch, Dispatch, ExtendBatch
 from jaxrl.sampler.kv_cache import CacheSpec, KVCache
+from jaxrl.sampler.mask_reader import MaskReader, PendingMasks
 from jaxrl.sampler.operations import SamplerCaches, SamplerOperations
 from jaxrl.sampler.params import Abstract, copied_params, sampler_params
 from jaxrl.sampler.recurrence import DecodingLayer, ExtendingLayer, finish_in_turn
 from jaxrl.sampler.sampling import RowParams, Truncation, choose_tokens
 from jaxrl.sampler.sizes import SamplerSizes
+from jaxrl.sampling_masks import MASKS_FIELD
 
 _FIELDS = ("sampled_logprobs", "entropies")
-"""What `choose_tokens` gives for each token."""
+"""What `choose_tokens` gives for each token, beside its sampling mask."""
 
 
 class DeviceState(NamedTuple):
@@ -58,6 +60,8 @@ class Sampled(NamedTuple):
     """By row and step, like `tokens`."""
     routes: Int[Array, "batch steps routes"] | None
     """The routers' choices for the token that each step read. None if no routes are kept."""
+    masks: UInt16[Array, "batch steps words"] | None = None
+    """The bitmaps of the sampling masks, if any. They alone stay on the device that made them."""
 
 
 class Results(NamedTuple):
@@ -66,6 +70,8 @@ class Results(NamedTuple):
     extended: list[Int[Array, "batch routes"] | None]
     """The routers' choices in each `ExtendBatch`. None if no routes are kept."""
     sampled: Sampled
+    masks: PendingMasks | None = None
+    """None if no row of the dispatch keeps its mask."""
 
 
 class _Pass(NamedTuple):
@@ -103,6 +109,9 @@ class ModelRunner:
         self._distribution = distribution
         self._stop_ids = stop_ids
         self._compiled: dict[Any, Any] = {}
+        self.mask_reader = None
+        if truncation.keeps_masks:
+            self.mask_reader = MaskReader(mesh, network.spec.vocab_size, sizes.dispatch_steps)
 
         def cast_params(params: Params) -> Params:
             return network.for_sampling(params, mesh, dtype)
@@ -128,6 +137,9 @@ class ModelRunner:
     def programs(self) -> dict[str, Program]:
         """Every program by name, with its bucket, such as `decode_256`."""
         programs = {name: self._program(batch) for name, batch in self._empty_batches().items()}
+        if self.mask_reader:
+            for width in self.sizes.decode_widths:
+                programs[f"read_masks_{width}"] = self.mask_reader.program(width)
         if self._moved:
             programs["cast"] = Program(self._cast, (self._moved,))
         return programs
@@ -141,6 +153,8 @@ class ModelRunner:
         with ThreadPoolExecutor(1 if platform(self.mesh) == "cpu" else 8) as pool:
             compiled = pool.map(lambda program: program.compile(), lowered.values())
             self._compiled = dict(zip(lowered, compiled, strict=True))
+        if self.mask_reader:
+            self.mask_reader.compile(self.sizes.decode_widths)
 
     def cast(self, params: Params) -> Params:
         """The parameters in the compute type and the sampler's layout."""
@@ -167,16 +181,26 @@ class ModelRunner:
                 extended.append(routes)
             for copies in dispatch.copies:
                 state, _ = self._run(params, state, copies)
-        state, sampled = self._run(params, state, dispatch.decode)
-        return state, Results(extended=extended, sampled=sampled)
+        state, sampled = self._run(params, state, self._as_taken(dispatch.decode))
+        masks = None
+        if self.mask_reader and np.any(dispatch.decode.params.keeps_mask):
+            masks = self.mask_reader.launch(sampled.masks)
+        return state, Results(extended=extended, sampled=sampled._replace(masks=None), masks=masks)
+
+    def _as_taken(self, batch: DecodeBatch) -> DecodeBatch:
+        """A program that keeps no masks is not sent the rows that ask for one."""
+        if self.mask_reader:
+            return batch
+        return batch._replace(params=batch.params._replace(keeps_mask=None))
 
     def _empty_batches(self) -> dict[str, Any]:
         sizes = self.sizes
         nothing: list[list[Any]] = [[]] * self.mesh.shape["replica"]
+        decodes = {n: batches.decode_batch(nothing, sizes, n) for n in sizes.decode_widths}
         return {
             **{f"extend_{n}": batches.extend_batch(nothing, sizes, n) for n in sizes.extend_widths},
             "copy_pages": batches.copy_batch(nothing, sizes),
-            **{f"decode_{n}": batches.decode_batch(nothing, sizes, n) for n in sizes.decode_widths},
+            **{f"decode_{n}": self._as_taken(batch) for n, batch in decodes.items()},
         }
 
     def _program(self, batch: Any) -> Program:
@@ -198,11 +222,16 @@ class ModelRunner:
         """Run `function(params, state, batch)` on each device. It returns a state and results."""
         state = _shardings(self.abstract_state)
         inputs = _shardings(self._params), state, self._by_replica
+        made: Any = self._by_replica
+        if self.mask_reader and function == self._decode:
+            by_device: Any = self.mask_reader.by_device
+            made = Sampled(**dict.fromkeys(Sampled._fields, made) | {"masks": by_device})
+            results = Sampled(**dict.fromkeys(Sampled._fields, results) | {"masks": by_device})
         per_device = jax.shard_map(
             function,
             mesh=self.mesh,
             in_specs=jax.tree.map(lambda target: target.spec, inputs),
-            out_specs=jax.tree.map(lambda target: target.spec, (state, self._by_replica)),
+            out_specs=jax.tree.map(lambda target: target.spec, (state, made)),
             check_vma=False,
         )
 
@@ -299,15 +328,21 @@ class ModelRunner:
                 kernel, params, *caches, batch, jnp.maximum(tokens, 0), positions
             )
             choice = batch.params._replace(key_position=batch.params.key_position + index)
+            if choice.keeps_mask is not None:
+                choice = choice._replace(keeps_mask=choice.keeps_mask & running)
             chosen, fields = self._choose(project(result.hidden, head, jnp.float32), choice)
             stops = running & jnp.isin(chosen, jnp.array(self._stop_ids, jnp.int32))
             routes = sampled.routes
+            masks = sampled.masks
+            if masks is not None:
+                masks = masks.at[:, index].set(fields.pop(MASKS_FIELD))
             sampled = Sampled(
                 tokens=sampled.tokens.at[:, index].set(chosen),
                 counts=sampled.counts + running,
                 stopped=sampled.stopped | stops,
                 fields={n: sampled.fields[n].at[:, index].set(x) for n, x in fields.items()},
                 routes=None if routes is None else routes.at[:, index].set(result.routes),
+                masks=masks,
             )
             return (
                 index + 1,
@@ -325,6 +360,7 @@ class ModelRunner:
             stopped=jnp.zeros(width, bool),
             fields={n: jnp.zeros((width, steps), jnp.float32) for n in _FIELDS},
             routes=jnp.zeros((width, steps, routes.width), routes.dtype) if routes else None,
+            masks=self.mask_reader.empty_bitmaps(width) if self.mask_reader else None,
         )
         carried = state.last_tokens[batch.previous_rows]
         tokens = jnp.where(batch.previous_rows >= 0, carried, batch.tokens)
@@ -346,24 +382,36 @@ class ModelRunner:
         return state, sampled
 
     def _choose(self, logits: Array, params: RowParams) -> tuple[Array, dict[str, Array]]:
-        """Choose tokens from logits of which this device may have only a part."""
-        width, vocabulary = logits.shape
-        if vocabulary == self._network.spec.vocab_size:
-            return choose_tokens(logits, params, self._distribution, self.truncation)
+        """Choose tokens from logits of which this device may have only a part.
 
-        # Trade a part of the vocabulary for all rows against all of it for a part of the rows.
+        It gets the tokens and fields of all rows, but the masks only of its own part of the rows.
+        """
+        width, vocabulary = logits.shape
         devices = self.mesh.shape["tensor"]
 
         def by_device(array: Array) -> Array:
             array = jnp.pad(array, [(0, -width % devices)] + [(0, 0)] * (array.ndim - 1))
             return array.reshape(devices, -1, *array.shape[1:])
 
+        def own_rows(array: Array) -> Array:
+            return by_device(array)[jax.lax.axis_index("tensor")]
+
+        if vocabulary == self._network.spec.vocab_size:
+            tokens, fields = choose_tokens(logits, params, self._distribution, self.truncation)
+            if MASKS_FIELD in fields:
+                fields[MASKS_FIELD] = own_rows(fields[MASKS_FIELD])
+            return tokens, fields
+
+        # Trade a part of the vocabulary for all rows against all of it for a part of the rows.
         logits = jax.lax.all_to_all(by_device(logits), "tensor", 0, 1)
-        own_params = jax.tree.map(lambda x: by_device(x)[jax.lax.axis_index("tensor")], params)
-        chosen = choose_tokens(
+        own_params = jax.tree.map(own_rows, params)
+        tokens, fields = choose_tokens(
             logits.reshape(len(logits), -1), own_params, self._distribution, self.truncation
         )
-        return jax.tree.map(lambda x: x[:width], jax.lax.all_gather(chosen, "tensor", tiled=True))
+        own_masks = {MASKS_FIELD: fields.pop(MASKS_FIELD)} if MASKS_FIELD in fields else {}
+        gathered = jax.lax.all_gather((tokens, fields), "tensor", tiled=True)
+        tokens, fields = jax.tree.map(lambda x: x[:width], gathered)
+        return tokens, fields | own_masks
 
 
 def _bucket(batch: Any) -> Any:

@@ -5,7 +5,6 @@ Each `step` asks the scheduler which sequences to advance, runs them on the devi
 cache's pages, so a group's prompt is computed once.
 """
 
-import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ from jaxrl.models.model import Model, refuse_path
 from jaxrl.models.network import Params
 from jaxrl.sampler.batches import Dispatch, lay_out, without_padding
 from jaxrl.sampler.build import build_runner, default_demand
+from jaxrl.sampler.mask_reader import check_host_memory
 from jaxrl.sampler.requests import group_requests
 from jaxrl.sampler.runner import DeviceState, Results
 from jaxrl.sampler.schedule import Decoded, Schedule
@@ -29,6 +29,7 @@ from jaxrl.sampler.scheduler import Scheduler
 from jaxrl.sampler.sequence import Completion, Output, Request
 from jaxrl.sampler.sizes import Demand
 from jaxrl.sampler.stop_strings import StopStrings
+from jaxrl.sampling_masks import MASKS_FIELD
 from jaxrl.types import TokenCounts
 
 SAMPLER_SETTINGS = (
@@ -47,6 +48,7 @@ class _Session:
     state: DeviceState
     prepared: tuple[list[Schedule], Dispatch] | None = None
     launched: deque[tuple[list[Schedule], Dispatch, Results]] = field(default_factory=deque)
+    mask_bytes: int = 0
 
 
 class Sampler:
@@ -94,9 +96,10 @@ class Sampler:
     ) -> list[list[Completion]]:
         """Sample `n` responses to each prompt, and then free the cache.
 
-        The options are `max_new_tokens`, `temperature`, `top_p`, `top_k`, `seed` and `first_index`.
-        The samples are numbered in order from `first_index`, and a sample's random numbers depend
-        only on the seed and its number. So give each call its own seed, or its own numbers.
+        The options are `max_new_tokens`, `temperature`, `top_p`, `top_k`, `keep_sampling_mask`,
+        `seed` and `first_index`. The samples are numbered in order from `first_index`, and a
+        sample's random numbers depend only on the seed and its number. So give each call its own
+        seed, or its own numbers.
         """
         requests = group_requests(self._model, prompts, n, self._demand.longest_tokens, **options)
         try:
@@ -119,8 +122,7 @@ class Sampler:
         requests = list(requests)
         truncation = self.runner.truncation.covering(request.params for request in requests)
         if truncation != self.runner.truncation:  # Top-p and top-k are compiled only on demand.
-            demand = dataclasses.replace(self._demand, truncation=truncation)
-            self.runner = build_runner(self._model, demand, self._settings)
+            self.runner = build_runner(self._model, self._demand, self._settings, truncation)
         self._session.scheduler.submit(requests)
 
     def cancel(self, sample_index: int) -> None:
@@ -186,7 +188,7 @@ class Sampler:
     ) -> list[Output]:
         """Wait for a dispatch, and give its tokens to the scheduler."""
         with TraceAnnotation("decode"):
-            extended, sampled = jax.device_get(results)
+            extended, sampled = jax.device_get((results.extended, results.sampled))
         by_replica = jax.tree.map(lambda x: x.reshape(self.replicas, -1, *x.shape[1:]), sampled)
         by_replica.fields["policy_versions"] = np.full_like(by_replica.tokens, self._version)
         decoded = Decoded(**by_replica._asdict())
@@ -196,6 +198,11 @@ class Sampler:
                 f"The model's output is not finite after {self._version} update(s). "
                 "Check its weights, or lower optimizer.learning_rate."
             )
+        if results.masks:
+            masks = results.masks.collect()
+            decoded = decoded._replace(masks=masks)
+            self._session.mask_bytes += sum(of_replica.entries.nbytes for of_replica in masks)
+            check_host_memory(self._session.mask_bytes)
         if self.sizes.routes and extended:
             routes = without_padding(dispatch.extends, extended, self.replicas)
             self._session.scheduler.record_routes(schedules, routes)
@@ -210,4 +217,5 @@ class Sampler:
             text=self._model.tokenizer.completion(tokens),
             stop_reason=output.stop_reason,
             routes=output.routes,
+            sampling_masks=output.fields.get(MASKS_FIELD),
         )

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxrl.kernels.attention import MASKED
+from jaxrl.kernels.bitmaps import to_bitmaps
 from jaxrl.kernels.logprobs import Distribution
 from jaxrl.sampler.sequence import SamplingParams
+from jaxrl.sampling_masks import MASKS_FIELD
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Truncation:
 
     top_p: bool = False
     max_top_k: int = 0
+    keeps_masks: bool = False
 
     def covering(self, wanted: Iterable[SamplingParams]) -> "Truncation":
         """This truncation, widened to what some requests ask for."""
@@ -27,6 +30,7 @@ class Truncation:
         return Truncation(
             top_p=self.top_p or any(params.top_p < 1 for params in distinct),
             max_top_k=max([self.max_top_k, *(params.top_k for params in distinct)]),
+            keeps_masks=self.keeps_masks or any(params.keeps_mask for params in distinct),
         )
 
 
@@ -39,6 +43,8 @@ class RowParams(NamedTuple):
     temperature: Float[Array, " rows"]
     top_p: Float[Array, " rows"]
     top_k: Int[Array, " rows"]
+    keeps_mask: Bool[Array, " rows"] | None = None
+    """None in a program that keeps no masks."""
 
 
 def choose_tokens(
@@ -46,8 +52,11 @@ def choose_tokens(
     params: RowParams,
     distribution: Distribution,
     truncation: Truncation,
-) -> tuple[Int[Array, " rows"], dict[str, Float[Array, " rows"]]]:
+) -> tuple[Int[Array, " rows"], dict[str, Array]]:
     """A token for each row, with its log-probability and the entropy, both before truncation.
+
+    A row that keeps its mask also gets the bitmap of the tokens that were left to choose from, and
+    its log-probability is that among them. The other rows' bitmaps are empty.
 
     The vocabulary is cut into blocks. First a block is drawn, and then a token in it. That is exact
     and needs 2 sqrt(V) random numbers, and the sums of the blocks also give the softmax. Inverting
@@ -64,10 +73,19 @@ def choose_tokens(
     peak_logprobs = peaks - log_total
     entropies = -(jnp.exp(peak_logprobs) * (moments + masses * peak_logprobs)).sum(axis=-1)
 
+    fields = {"entropies": entropies}
     if truncation != Truncation():
         logits = _truncate(logits, params, truncation)
+        if truncation.keeps_masks:
+            # Computed again, the token at the threshold might be in the draw and not in the mask.
+            logits = jax.lax.optimization_barrier(logits)
         peaks, masses, _ = _block_sums(logits, width)
         peaks -= largest
+    if params.keeps_mask is not None:
+        keeps_mask = params.keeps_mask[:, None]
+        fields[MASKS_FIELD] = to_bitmaps((logits > MASKED) & keeps_mask)
+        log_kept = jnp.log((jnp.exp(peaks) * masses).sum(axis=-1, keepdims=True))
+        log_total = jnp.where(keeps_mask, log_kept, log_total)
     rows, block_count = peaks.shape
     noise = jax.vmap(lambda row: _gumbel_noise(row, width + block_count))(params)
     noise = jnp.where(is_greedy, 0, noise)
@@ -77,7 +95,7 @@ def choose_tokens(
     choice = (candidates + noise[:, :width]).argmax(axis=-1)
     logprobs = candidates[jnp.arange(rows), choice] - log_total[:, 0]
     tokens = (block * width + choice).astype(jnp.int32)
-    return tokens, {"sampled_logprobs": logprobs, "entropies": entropies}
+    return tokens, {"sampled_logprobs": logprobs, **fields}
 
 
 def _block_sums(logits: Float[Array, "rows vocab"], width: int) -> tuple[Array, Array, Array]:

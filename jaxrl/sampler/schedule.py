@@ -10,6 +10,7 @@ from jaxrl.sampler.block_manager import PageTable
 from jaxrl.sampler.route_tree import Branch, Routes
 from jaxrl.sampler.sequence import Sequence
 from jaxrl.sampler.state_manager import StateMove
+from jaxrl.sampling_masks import SamplingMasks
 
 
 class Extension(NamedTuple):
@@ -60,3 +61,5 @@ class Decoded(NamedTuple):
     fields: Mapping[str, np.ndarray]
     routes: np.ndarray | None = None
     """By step, like `tokens`: the routers' choices for the token that the step read."""
+    masks: list[SamplingMasks] | None = None
+    """For each replica, those of its rows' steps, end to end. None if no row keeps its mask."""

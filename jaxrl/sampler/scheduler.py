@@ -187,6 +187,10 @@ class Scheduler:
                     for name, values in decoded.fields.items()
                 }
                 sequence.append(tokens, fields)
+                if sequence.request.params.keeps_mask:
+                    assert decoded.masks is not None
+                    first = index * self._sizes.dispatch_steps
+                    sequence.append_masks(decoded.masks[number][first : first + len(tokens)])
                 self.counts.decoded_tokens += len(tokens)
                 if sequence.branch and decoded.routes is not None:
                     sequence.branch.record(

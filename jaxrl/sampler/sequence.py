@@ -4,11 +4,13 @@ from array import array
 from collections.abc import Mapping
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from jaxrl.distributed.randomness import Purpose, root_key
 from jaxrl.sampler.route_tree import Branch, Routes
+from jaxrl.sampling_masks import MASKS_FIELD, SamplingMasks
 from jaxrl.types import StopReason
 
 _POSITIONS_PER_CALL = 1 << 20
@@ -33,6 +35,8 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0
     """0 is no limit."""
+    keeps_mask: bool = False
+    """Whether to give each token's sampling mask, and its log-probability within that."""
     stop_strings: tuple[str, ...] = ()
     """Strings that end this reply, besides those of `rollout.stop_strings`."""
 
@@ -67,7 +71,7 @@ class Output:
 
     sample_index: int
     tokens: np.ndarray
-    fields: dict[str, np.ndarray]
+    fields: dict[str, Any]
     """Named arrays with an entry for each token, as in a `Trajectory`."""
     stop_reason: StopReason | None
     """None if the reply is not finished."""
@@ -82,7 +86,7 @@ class Completion:
     tokens: list[int]
     """The response's ids. A sampled stop token is the last."""
     logprobs: np.ndarray
-    """Each token's log-probability at the temperature, before top-p and top-k."""
+    """Each token's log-probability at the temperature: before top-p and top-k, or in its mask."""
     text: str
     """The response as text, without the stop token."""
     stop_reason: StopReason
@@ -93,6 +97,8 @@ class Completion:
     The shape is [positions, expert layers, active experts]. It is None for a dense model, and
     without `model.replay_routing`.
     """
+    sampling_masks: SamplingMasks | None = None
+    """With `keep_sampling_mask`, the ids that top-p and top-k left for each token to be."""
 
 
 class Sequence:
@@ -126,6 +132,8 @@ class Sequence:
         self.has_ended = False
         self._reported = self.start
         self._fields: dict[str, bytearray] = {}
+        self._mask_sizes = bytearray()
+        self._mask_entries = bytearray()
 
     @property
     def position(self) -> int:
@@ -146,6 +154,10 @@ class Sequence:
         for name, values in fields.items():
             self._fields.setdefault(name, bytearray()).extend(values.tobytes())
 
+    def append_masks(self, masks: SamplingMasks) -> None:
+        self._mask_sizes.extend(masks.sizes.tobytes())
+        self._mask_entries.extend(masks.entries.tobytes())
+
     def take_output(
         self,
         stop_reason: StopReason | None,
@@ -153,10 +165,17 @@ class Sequence:
         routes: np.ndarray | None,
     ) -> Output:
         """Hand over the new tokens. `like` gives each field's type and its shape for a token."""
-        fields = {
+        fields: dict[str, Any] = {
             name: np.frombuffer(self._fields.pop(name), values.dtype).reshape(-1, *values.shape[1:])
             for name, values in like.items()
         }
+        if self.request.params.keeps_mask:
+            fields[MASKS_FIELD] = SamplingMasks(
+                sizes=np.frombuffer(self._mask_sizes, np.uint16),
+                entries=np.frombuffer(self._mask_entries, np.uint32),
+            )
+            self._mask_sizes = bytearray()
+            self._mask_entries = bytearray()
         tokens = np.array(self.tokens[self._reported :], np.int32)
         self._reported = len(self.tokens)
         return Output(

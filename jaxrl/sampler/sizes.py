@@ -25,6 +25,7 @@ from jaxrl.models.model import Model
 from jaxrl.sampler.kv_cache import CacheSpec, abstract_states
 from jaxrl.sampler.params import copied_params, sampler_params
 from jaxrl.sampler.sampling import Truncation
+from jaxrl.sampling_masks import word_count
 
 _DISPATCH_STEPS = 8
 """At most a page's tokens, so that a row writes to no more than two pages in a dispatch."""
@@ -285,6 +286,9 @@ class Sizer:
         wanted = sampler_params(self.model.network, held, mesh, self.model.dtype)
         free -= bytes_per_device(copied_params(self.model.network, wanted, held, mesh))
         free -= 3 * self._slots(mesh) * self._row_bytes(mesh)
+        if self.demand.truncation.keeps_masks:  # The bitmaps of two dispatches exist at a time.
+            bitmap_bytes = 2 * word_count(self.model.spec.vocab_size)
+            free -= 2 * _DISPATCH_STEPS * self._slots(mesh) * bitmap_bytes / tensor
         free -= max(_EXTEND_WIDTHS[-1], self._slots(mesh)) * self._wide_activation_bytes(mesh)
         return free * tensor
 

@@ -45,7 +45,7 @@ def serve(
             chat.check_tool_format()
             queue = RequestQueue(
                 chat=chat,
-                defaults=replace(rollout_params(config), key=eval_key),
+                defaults=replace(rollout_params(config), key=eval_key, keeps_mask=False),
                 at_once=sampler.sizes.slots * sampler.replicas,
             )
             if hosts.is_leader:
@@ -76,5 +76,5 @@ def _serving_sampler(config: Config, model: Model) -> Sampler:
     sequences = slots * model.mesh.size // model.mesh.shape["tensor"]
     demand = build.sampler_demand(config, model, sequences, 1, longest_prompt=None)
     # Any request may ask for top-p, and should not wait for a compilation.
-    demand = replace(demand, truncation=replace(demand.truncation, top_p=True))
+    demand = replace(demand, truncation=replace(demand.truncation, top_p=True, keeps_masks=False))
     return build.build_sampler(config, model, demand)

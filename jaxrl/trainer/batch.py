@@ -28,6 +28,8 @@ class Predictions(NamedTuple):
     segment: Any
     """A number from 1 for each sequence of a shard. Padding has 0, and comes last."""
     fields: dict[str, Any]
+    sampling_masks: Any = None
+    """The bitmaps that `mask_writer.py` adds on the devices. They alone are laid out by part."""
 
 
 class MicroBatch(NamedTuple):

@@ -51,5 +51,6 @@ def sharded_logprobs(
         by_part(predictions.segment > 0),
         chunk_tokens=chunk_tokens,
         with_entropy=with_entropy,
+        masks=predictions.sampling_masks,
     )
     return by_shard(logprobs), by_shard(entropy)

@@ -33,7 +33,7 @@ class Outputs:
     """What the model predicts in a micro-batch, in which many sequences lie side by side."""
 
     logprobs: PerToken
-    """The log-probability of each token, given all the tokens before it."""
+    """The log-probability of each token, given all the tokens before it and any sampling mask."""
     entropy: PerToken
     """The entropy of the distribution that the token was predicted by."""
     segment: Int[Array, "rows tokens"]

@@ -11,6 +11,7 @@ from jaxrl.distributed.mesh import batch_sharding, batch_shards, put_batch
 from jaxrl.models.model import Model
 from jaxrl.trainer.batch import MicroBatch, Place, empty_batch, micro_batches
 from jaxrl.trainer.forest import Forest
+from jaxrl.trainer.mask_writer import MaskWriter, with_bitmaps
 from jaxrl.trainer.packing import pack
 from jaxrl.trainer.routes import route_type
 from jaxrl.trainer.row import Row
@@ -74,8 +75,11 @@ class PackedSequences:
             types,
             route_type(self._model.spec),
         )
+        has_masks = any(sequence.sampling_masks is not None for sequence in self._sequences)
+        masks = MaskWriter(self._model, self.shape) if has_masks else None
         for batch, places in batches:
-            launched = (one_pass(put_batch(mesh, batch)), places)
+            bitmaps = masks.write(self._sequences, places) if masks else None
+            launched = (one_pass(with_bitmaps(put_batch(mesh, batch), bitmaps)), places)
             if running:
                 hand_out(*running)
             running = launched

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrl.errors import InputError
 from jaxrl.models.model import Model
+from jaxrl.sampling_masks import MOST_TOKENS, WORD_BITS, SamplingMasks, word_count
 from jaxrl.trainer.routes import JoinedRoutes, check_routes
 
 Tokens = Sequence[int] | np.ndarray
@@ -33,6 +34,11 @@ class TrainSequence:
     The shape is [positions, expert layers, active experts], and every token of prompt and response
     but the last has a position. With None, the routers choose.
     """
+    sampling_masks: SamplingMasks | Sequence[Tokens] | None = None
+    """For each of `tokens`, the ids that it was chosen among, as a sample's `sampling_masks` has.
+
+    Its log-probability and its entropy are taken over those. No ids stand for the whole vocabulary.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +50,8 @@ class CheckedSequence:
     fields: dict[str, np.ndarray]
     loss_mask: np.ndarray
     routes: np.ndarray | JoinedRoutes | None
+    sampling_masks: SamplingMasks | None = None
+    """Those of the tokens that have a loss."""
 
     @functools.cached_property
     def predicting_positions(self) -> np.ndarray:
@@ -144,13 +152,49 @@ def _checked(model: Model, sequence: TrainSequence, where: str) -> CheckedSequen
     routes = sequence.routes
     if routes is not None and not isinstance(routes, JoinedRoutes):
         routes = check_routes(model.spec, routes, len(prompt) + len(tokens) - 1, f"{where}.routes")
+    has_loss = mask.astype(bool)
+    masks = None
+    if sequence.sampling_masks is not None:
+        name = f"{where}.sampling_masks"
+        masks = _checked_masks(model, sequence.sampling_masks, tokens, has_loss, name)
     return CheckedSequence(
         prompt_tokens=prompt,
         tokens=tokens,
         fields=fields,
-        loss_mask=mask.astype(bool),
+        loss_mask=has_loss,
         routes=routes,
+        sampling_masks=masks,
     )
+
+
+def _checked_masks(
+    model: Model, given: Any, tokens: np.ndarray, has_loss: np.ndarray, where: str
+) -> SamplingMasks:
+    """The masks of the tokens that have a loss."""
+    size = model.vocabulary.size
+    if model.spec.vocab_size > MOST_TOKENS:
+        raise InputError(f"{where} needs a vocabulary of at most {MOST_TOKENS} tokens.")
+    if isinstance(given, SamplingMasks):
+        masks = given
+    elif np.iterable(given):
+        ids = (model.check_tokens(x, f"{where}[{index}]") for index, x in enumerate(given))
+        masks = SamplingMasks.of(ids)
+    else:
+        raise InputError(f"{where} must be a list of ids for each token, not {given!r:.60}.")
+    if len(masks) != len(tokens):
+        raise InputError(
+            f"{where} has the length {len(masks)}, but the sequence has {len(tokens)} tokens."
+        )
+    if masks.entries.max(initial=0) >> WORD_BITS >= word_count(size):
+        raise InputError(f"{where} has a token out of the vocabulary's range 0 to {size - 1}.")
+    impossible = np.flatnonzero(has_loss & ~masks.allows(tokens))
+    if len(impossible):
+        index = impossible[0]
+        raise InputError(
+            f"{where}[{index}] lacks the token {tokens[index]} that stands there, so that token "
+            "has no probability. These masks are another sample's, or are shifted."
+        )
+    return masks.selected(has_loss)
 
 
 def _per_token(values: Any, length: int, where: str) -> np.ndarray:

@@ -42,6 +42,7 @@ class BatchDemand:
     """The most that a sequence has after its prompt."""
     branches: bool = False
     """Whether sequences may share much more than their prompt, as an episode's turns do."""
+    has_sampling_masks: bool = False
 
     @property
     def longest_positions(self) -> int:

@@ -25,6 +25,7 @@ from jaxrl.storage.paths import locate_workdir
 from jaxrl.trainer.batch import MicroBatch
 from jaxrl.trainer.forward import TrainerPrograms
 from jaxrl.trainer.loss import LossFunction, StaticLoss, merge_metrics, trace_loss
+from jaxrl.trainer.mask_writer import MaskWriter, with_bitmaps
 from jaxrl.trainer.optimizer import Optimizer, scheduled_rate
 from jaxrl.trainer.passes import PackedSequences, abstract_batch, loss_shape
 from jaxrl.trainer.routes import route_metrics
@@ -64,6 +65,7 @@ class Trainer:
         self.settings = config.optimizer
         self.optimizer = None if frozen else Optimizer(self.settings, model.network, model.mesh)
         self.sizer = BatchSizer(model, demand, self.settings.micro_batch_tokens_per_shard)
+        self.expects_masks = bool(demand and demand.has_sampling_masks)
         self.flops = 0.0
         """The useful floating-point operations of all passes so far."""
         self.trained_positions = 0
@@ -233,15 +235,18 @@ class Trainer:
     def programs(self, shape: BatchShape, loss: StaticLoss | None = None) -> dict[str, Program]:
         """The program of `forward` for one shape, or given a loss those of an update, by name."""
         params = self.model.abstract_params
+        masks = MaskWriter(self.model, shape) if self.expects_masks else None
+        bitmaps = masks.abstract_bitmaps if masks else None
+        programs = {"write_masks": masks.program()} if masks else {}
         if loss is None:
-            batch = abstract_batch(self.model, shape, {})
-            return {"forward": Program(self._programs.logprobs, (shape, params, batch))}
+            batch = with_bitmaps(abstract_batch(self.model, shape, {}), bitmaps)
+            return programs | {"forward": Program(self._programs.logprobs, (shape, params, batch))}
         optimizer = self._require_optimizer("an update")
         traced = trace_loss(loss, loss_shape(self.model, shape), loss.field_types)
-        batch = abstract_batch(self.model, shape, dict(traced.used_types))
+        batch = with_bitmaps(abstract_batch(self.model, shape, dict(traced.used_types)), bitmaps)
         trained = self.model.abstract_trained
         state = optimizer.abstract_state
-        return {
+        return programs | {
             "gradient": Program(self._programs.accumulate, (shape, params, trained, batch, traced)),
             "norm": Program(optimizer.norm, (trained,)),
             "optimizer": Program(optimizer.apply, (trained, state, trained, 1.0, 1.0)),

@@ -11,7 +11,7 @@ import pytest
 
 import jaxrl
 from jaxrl.checkpoint import format_v1
-from jaxrl.checkpoint.carried_routes import CarriedRoutes
+from jaxrl.checkpoint.carried_arrays import CarriedArrays
 from jaxrl.checkpoint.manager import read_state
 from jaxrl.checkpoint.state import model_differences
 from jaxrl.models.layers import Lora
@@ -44,6 +44,7 @@ ADDED_SETTINGS = [
     "reward.arguments",
     "rollout.cache_tokens_per_replica",
     "rollout.eager_turns",
+    "rollout.keep_sampling_mask",
     "rollout.limit_reward",
     "rollout.tool_format",
 ]
@@ -144,7 +145,7 @@ def test_a_stored_state_is_written_again_as_it_was_read(kind):
     stored = stored_state(kind)
     state = format_v1.decode_run(stored)
     collector = format_v1.encode_collector(
-        format_v1.decode_collector(state, get_draw), CarriedRoutes()
+        format_v1.decode_collector(state, get_draw), CarriedArrays()
     )
     written = through_json(format_v1.encode_run(replace(state, collector=collector)))
     drawn = stored["collector"].pop("stream")["drawn"]
@@ -209,10 +210,10 @@ def test_carried_groups_come_back_bit_for_bit_and_in_their_order(samples):
         ready=(Group(draw(9), samples[:2]), Group(draw(7), samples[:1])),
         running=(Group(draw(8), samples), Group(draw(13, source="a", position=5, step=2))),
     )
-    routes = CarriedRoutes()
+    routes = CarriedArrays()
     stored = through_json(format_v1.encode_collector(state, routes))
     run = replace(
-        format_v1.decode_run(stored_state("sft")), collector=stored, routes=routes.joined()
+        format_v1.decode_run(stored_state("sft")), collector=stored, carried_arrays=routes.joined()
     )
     restored = format_v1.decode_collector(run, get_draw)
     np.testing.assert_equal(dataclasses.asdict(restored), dataclasses.asdict(state))
@@ -224,5 +225,5 @@ def test_carried_groups_come_back_bit_for_bit_and_in_their_order(samples):
 
 def test_a_turn_does_not_store_again_what_it_shares_with_the_turn_before():
     state = CollectorState(source_state={}, running=(Group(draw(0), EPISODES[2:]),))
-    (episode,) = format_v1.encode_collector(state, CarriedRoutes())["running"][0]["responses"]
+    (episode,) = format_v1.encode_collector(state, CarriedArrays())["running"][0]["responses"]
     assert [turn["shared_tokens"] for turn in episode["turns"]] == [0, 5, 2, 2]

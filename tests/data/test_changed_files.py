@@ -61,7 +61,7 @@ def test_all_hosts_stop_if_the_file_of_one_is_gone(tmp_path, tokenizer):
         source = PromptSource({"": prompts}, seed=0, shuffle=False, epochs=None)
         if hosts.index == 1:
             file.unlink()
-        Collector(source, helpers.config(), hosts=hosts).collect(rollout=None, version=0)
+        Collector(source, helpers.config(), hosts=hosts).collect(None, version=0, step=1)
 
     errors = fakes.on_hosts(3, collect)
     assert {type(error) for error in errors} == {SharedRunError}

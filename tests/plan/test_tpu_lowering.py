@@ -15,6 +15,7 @@ from tests.plan.shortened import first_layers
 
 ATTENTION = {"packed_attention_forward", "packed_attention_dq", "packed_attention_dkv"}
 GEMMA4 = {"model.path": "example:shapes/google/gemma-4-26B-A4B-it"}
+MASKS = {"rollout.keep_sampling_mask": True, "rollout.top_p": 0.95, "rollout.top_k": 1000}
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,7 @@ GEMMA4 = {"model.path": "example:shapes/google/gemma-4-26B-A4B-it"}
         ("llama3_1b_v5e_8", {}, 2),
         ("qwen3_8b_v6e_64", {}, 2),
         ("qwen3_30b_a3b_v5p_128", {}, 2),
+        pytest.param("qwen3_8b_v6e_64", MASKS, 2, marks=pytest.mark.slow, id="sampling masks"),
         pytest.param("qwen3_8b_128k_h100_8", {}, 2, marks=pytest.mark.slow),
         pytest.param("qwen3_30b_a3b_h100_8", {}, 48, marks=pytest.mark.slow),
         pytest.param("qwen3_5_4b_lora_h100_1", {}, 8, marks=pytest.mark.slow),

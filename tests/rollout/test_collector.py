@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxrl.checkpoint.carried_routes import CarriedRoutes
+from jaxrl.checkpoint.carried_arrays import CarriedArrays
 from jaxrl.checkpoint.format_v1 import decode_collector, encode_collector
 from jaxrl.config.consistency import check_training
 from jaxrl.data.prompt_source import PromptSource
@@ -171,16 +171,16 @@ def test_any_run_ends_balanced_within_its_limits_and_a_restored_one_is_the_same(
     sizes = []
     while subject.collector.remaining:
         restored = Subject(rows, epochs, passes, shuffle, **settings)
-        saved = json.loads(json.dumps(encode_collector(subject.collector.state, CarriedRoutes())))
+        saved = json.loads(json.dumps(encode_collector(subject.collector.state, CarriedArrays())))
         restored.collector.restore(
             decode_collector(
-                SimpleNamespace(collector=saved, routes=None, step=0), restored.source.get
+                SimpleNamespace(collector=saved, carried_arrays={}, step=0), restored.source.get
             )
         )
         restored.version = subject.version
         assert restored.collect() == subject.collect()
-        assert encode_collector(restored.collector.state, CarriedRoutes()) == encode_collector(
-            subject.collector.state, CarriedRoutes()
+        assert encode_collector(restored.collector.state, CarriedArrays()) == encode_collector(
+            subject.collector.state, CarriedArrays()
         )
 
         sizes.append(len(subject.last.accepted))

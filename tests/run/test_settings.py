@@ -103,12 +103,20 @@ def noise(abstract, seed=0):
     return {name: generator.normal(0, 0.3, x.shape).astype(x.dtype) for name, x in abstract.items()}
 
 
-def sampled_tokens(changes, _):
+def collected(changes):
     """One collection by the real sampler."""
     with built(changes) as parts:
         parts.rollout.set_params(noise(parts.engine.trainer.model.abstract_params), 0)
         groups = parts.collector.collect(parts.rollout, 0, 1).accepted
-        return [sample.tokens.tolist() for group in groups for sample in group.trajectories]
+        return [sample for group in groups for sample in group.trajectories]
+
+
+def sampled_tokens(changes, _):
+    return [sample.tokens.tolist() for sample in collected(changes)]
+
+
+def sampled_logprobs(changes, _):
+    return [sample.fields["sampled_logprobs"].tolist() for sample in collected(changes)]
 
 
 def evaluation(changes, _):
@@ -237,6 +245,7 @@ CASES = {
     "rollout.temperature": Case(sampled_tokens, 0.5),
     "rollout.top_p": Case(sampled_tokens, 0.5),
     "rollout.top_k": Case(sampled_tokens, 2),
+    "rollout.keep_sampling_mask": Case(sampled_logprobs, True, {"rollout__top_k": 2}),
     "rollout.stop_strings": Case(sampled_tokens, list("12345")),
     "rollout.slots_per_replica": Case(layout, 2),
     "rollout.cache_tokens_per_replica": Case(layout, 480),
