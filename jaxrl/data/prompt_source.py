@@ -39,6 +39,7 @@ class PromptSource:
             for name, prompts in sources.items()
         }
         self._epochs = epochs
+        self._has_curriculum = solved_count is not None
         self._has_weights = weights is not None
         self._schedule = weights if callable(weights) else None
         self._weights = {name: Fraction(len(prompts)) for name, prompts in sources.items()}
@@ -78,14 +79,18 @@ class PromptSource:
         streams = self._streams.values()
         return _cursor(sum(each.position for each in streams), sum(each.rows for each in streams))
 
-    def source_metrics(self) -> dict[str, int]:
-        metrics = {}
+    def metrics(self) -> dict[str, int]:
+        epoch, offset = self.cursor
+        metrics = {"data/epoch": epoch, "data/offset": offset}
+        counts_skips = self._has_curriculum or self.skipped > 0
+        if counts_skips:
+            metrics["data/skipped"] = self.skipped
         for name, stream in self._streams.items():
             if name:
                 metrics[f"source/{name}/drawn"] = stream.position
                 metrics[f"source/{name}/epoch"], _ = _cursor(stream.position, stream.rows)
-                if self.skipped:
-                    metrics[f"source/{name}/skipped"] = stream.skipped
+            if name and counts_skips:
+                metrics[f"source/{name}/skipped"] = stream.skipped
         return metrics
 
     def start_step(self, step: int) -> None:

@@ -115,12 +115,8 @@ class Collector:
         return collection
 
     def metrics(self) -> dict[str, int]:
-        epoch, offset = self.source.cursor
-        counts = {"epoch": epoch, "offset": offset, **asdict(self.state.ledger)}
-        if self._config.data.skip_solved_above or self.source.skipped:
-            counts["skipped"] = self.source.skipped
-        metrics = {f"data/{name}": count for name, count in counts.items()}
-        return metrics | self.source.source_metrics()
+        ledger = {f"data/{name}": count for name, count in asdict(self.state.ledger).items()}
+        return self.source.metrics() | ledger
 
     def _draw(self, count: int) -> list[Draw]:
         if not count:

@@ -56,7 +56,9 @@ def test_each_source_wraps_as_it_would_alone(shuffle):
         alone = mixture({"": sizes[name]}, shuffle).take(count)
         expected = [(name, draw.epoch, draw.row_index) for draw in alone]
         assert places(draw for draw in draws if draw.source == name) == expected
-    assert source.source_metrics() == {
+    assert source.metrics() == {
+        "data/epoch": 4,
+        "data/offset": 28,
         "source/a/drawn": 180,
         "source/a/epoch": 59,
         "source/b/drawn": 60,
@@ -97,7 +99,7 @@ def test_weights_that_change_at_every_step_are_followed_and_the_state_stays_smal
         draws = source.take(3)
         assert {draw.step for draw in draws} == {step}
         owed += 3 * weights(step)["a"] / sum(weights(step).values())
-        assert abs(source.source_metrics()["source/a/drawn"] - owed) < 1
+        assert abs(source.metrics()["source/a/drawn"] - owed) < 1
     assert len(json.dumps(source.get_state())) < 300
 
 
