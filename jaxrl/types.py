@@ -149,6 +149,8 @@ class Prompt:
     tokens: list[int]
     turns: tuple[Turn, ...] = ()
     """The turns that supervised training imitates. The first one's prompt is `tokens`."""
+    pair: tuple[Turn, ...] = ()
+    """Of a preference row, the chosen and then the rejected side. Both follow `tokens`."""
     framed: str | Messages | None = None
     """`content` with `data.system_prompt` and `data.prompt_template` applied."""
     opening: str = ""

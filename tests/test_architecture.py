@@ -16,6 +16,7 @@ FIRST_TO_READ = [
 # The attributes that tell a run's mode, each with the settings section that has it.
 MODE_QUESTIONS = {
     "supervised": None,
+    "pairwise": ("algorithm",),
     "teacher_path": None,
     "agent": ("rollout", "settings", "config"),
     "name": ("algorithm",),

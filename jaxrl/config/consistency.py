@@ -22,6 +22,16 @@ _EPISODES = (
     "rollout.agent_timeout_seconds",
     "rollout.limit_reward",
 )
+_TOKEN_LOSS = (
+    "algorithm.surrogate",
+    *_CLIPS,
+    "algorithm.dual_clip",
+    "algorithm.aggregation",
+    "algorithm.normaliser_tokens",
+    "algorithm.kl_weight",
+    "algorithm.kl_estimator",
+    "algorithm.entropy_weight",
+)
 _PROMPTS = (
     "data.system_prompt",
     "data.prompt_template",
@@ -81,7 +91,9 @@ def check_training(config: ResolvedConfig) -> None:
     if algorithm.name == "distill" and not algorithm.teacher_path:
         raise InputError("distill needs algorithm.teacher_path: the model to learn from.")
     if algorithm.supervised and algorithm.teacher_path:
-        raise InputError("algorithm.teacher_path needs sampled responses, which sft has not.")
+        raise InputError(
+            f"algorithm.teacher_path needs sampled responses, which {algorithm.name} has not."
+        )
 
 
 def changed_scoring(config: Config) -> list[str]:
@@ -111,6 +123,8 @@ def unused_settings(given: Config) -> list[str]:
         (not config.rollout.keeps_masks, ["rollout.keep_sampling_mask"]),
         (bool(config.rollout.agent) and is_synchronous, ["rollout.round_tokens"]),
         (algorithm.supervised, [*sampling, *SUPERVISED_SETTINGS, "algorithm.mask_truncated"]),
+        (algorithm.pairwise, [*_TOKEN_LOSS, "data.answer_key"]),
+        (not algorithm.pairwise, ["algorithm.dpo_beta"]),
         (algorithm.surrogate not in ("clipped", "sequence_clipped", "cispo"), _CLIPS),
         (algorithm.surrogate not in ("clipped", "sequence_clipped"), ["algorithm.dual_clip"]),
         (algorithm.aggregation != "fixed_length", ["algorithm.normaliser_tokens"]),

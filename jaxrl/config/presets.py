@@ -57,4 +57,5 @@ PRESETS: dict[str, dict[str, Any]] = {
         "algorithm.aggregation": "token_mean",
     },
     "distill": {"algorithm.advantage": "zero", "algorithm.aggregation": "token_mean"},
+    "dpo": {"algorithm.advantage": "one", "algorithm.surrogate": "reinforce"},
 }

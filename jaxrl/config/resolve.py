@@ -67,6 +67,8 @@ class ResolvedConfig(Config):
 def resolve(config: Config) -> ResolvedConfig:
     if config.algorithm.supervised:
         config = updated(config, SUPERVISED_SETTINGS)
+    if config.algorithm.pairwise:
+        config = updated(config, {"rollout.samples_per_prompt": 2})
     rollout = config.rollout
     in_flight = rollout.prompts_in_flight or rollout.prompts_per_step
     is_asynchronous = in_flight > rollout.prompts_per_step

@@ -162,8 +162,8 @@ class DataConfig:
     )
     max_prompt_tokens: int | None = setting(
         None,
-        "The longest prompt, counted with its chat template, and for `sft` with its responses. By "
-        "default the model's context, less the room for a response.",
+        "The longest prompt, counted with its chat template, for `sft` with its responses, and for "
+        "`dpo` with its longer side. By default the model's context, less the room for a response.",
         at_least=1,
     )
     long_prompts: Literal["refuse", "drop"] = setting(
@@ -196,7 +196,7 @@ class RolloutConfig:
     prompts_per_step: int = setting(
         8,
         "The prompts that a step trains on, each with its group of samples. For `sft`, "
-        "conversations.",
+        "conversations, and for `dpo`, pairs.",
         at_least=1,
     )
     samples_per_prompt: int = setting(
@@ -386,7 +386,7 @@ class RewardConfig:
 
 
 Preset = Literal[
-    "grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp", "sft", "distill"
+    "grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp", "sft", "distill", "dpo"
 ]
 Advantage = Literal["group_std", "group_mean", "leave_one_out", "batch_std", "one", "zero"]
 Surrogate = Literal["clipped", "sequence_clipped", "cispo", "reinforce"]
@@ -466,11 +466,22 @@ class AlgorithmConfig:
         None, "The teacher to distil from, named as in `model.path`. It needs the same tokenizer."
     )
     teacher_weight: float = setting(1.0, "The weight of the reverse KL to the teacher.", above=0)
+    dpo_beta: float = setting(
+        0.1,
+        "For `dpo`, the scale of a response's reward. A higher one keeps the policy nearer to the "
+        "reference. See preferences.md.",
+        above=0,
+    )
 
     @property
     def supervised(self) -> bool:
         """Whether the responses come from the data."""
-        return self.name == "sft"
+        return self.name in ("sft", "dpo")
+
+    @property
+    def pairwise(self) -> bool:
+        """Whether each row holds a chosen and a rejected response."""
+        return self.name == "dpo"
 
     @property
     def min_scored(self) -> int:

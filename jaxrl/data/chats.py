@@ -1,6 +1,6 @@
 """A row as the chat template gets it, and the check that the template writes all of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ class Chat(NamedTuple):
     """The positions of the trained messages, each with the number of its characters that are
     given."""
     unused: tuple[Unused, ...] = ()
+    sides: Sequence[Any] = ()
+    """Of a preference pair, what follows the prompt: two texts, or two lists of messages."""
 
 
 def as_messages(prompt: str | Messages) -> Messages:

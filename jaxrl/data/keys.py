@@ -15,6 +15,7 @@ ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "label", "
 COMPLETION_KEYS = ("completion", "response", "output")
 CONVERSATION_KEYS = ("messages", "conversations", "conversation", "chosen")
 """These hold a whole conversation: a last message of the assistant's is the answer."""
+SIDE_KEYS = ("chosen", "rejected")
 
 
 class Path(NamedTuple):
@@ -64,10 +65,14 @@ def find_answer(
     return None
 
 
-def missing(field: str, paths: list[Path], usual: tuple[str, ...], row: Row) -> InputError:
+def missing(
+    field: str, paths: list[Path], usual: tuple[str, ...], row: Row, *, reads_pairs: bool = False
+) -> InputError:
     keys = dict.fromkeys(path.key for path in paths) or usual
     filled = [column for column, value in row.items() if not is_gap(value)]
+    advice = f"Fix the row or set data.{field}_key"
+    if all(find_paths((key,), tuple(filled)) for key in SIDE_KEYS) and not reads_pairs:
+        advice = f"That is a preference pair: set algorithm.name=dpo, or else data.{field}_key"
     return InputError(
-        f"no {field} under {' or '.join(keys)}; the row has {filled!s:.300}. "
-        f"Fix the row or set data.{field}_key"
+        f"no {field} under {' or '.join(keys)}; the row has {filled!s:.300}. {advice}"
     )

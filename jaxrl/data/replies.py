@@ -22,7 +22,7 @@ class ConversationReader(RowReader):
     def read(self, row: Row, from_arrow: bool, as_spelled: Callable[[], Row]) -> Fields:
         prompt_paths, answer_paths = self._paths(tuple(row))
         whole, path = self._prompt(prompt_paths, row, from_arrow)
-        last = _last_reply(whole, path.key, or_a_call=not answer_paths)
+        last = last_reply(whole, path.key, or_a_call=not answer_paths)
         if not isinstance(whole, str) and meaning(whole[0]["role"]) in ("assistant", CALL):
             raise InputError(
                 f"{path.key} opens with the assistant's message, which answers nothing"
@@ -67,7 +67,7 @@ class ConversationReader(RowReader):
         )
 
 
-def _last_reply(messages: str | Messages, key: str, *, or_a_call: bool) -> int | None:
+def last_reply(messages: str | Messages, key: str, *, or_a_call: bool) -> int | None:
     """The position of the assistant's last message; `or_a_call`, failing that, its first call."""
     if isinstance(messages, str):
         return None
@@ -86,19 +86,19 @@ def _last_reply(messages: str | Messages, key: str, *, or_a_call: bool) -> int |
 
 def _replies(value: Any, key: str, from_arrow: bool) -> tuple[Messages, str | None]:
     """An answer as messages, and the text of the assistant's last one."""
-    if _has_role(value):
+    if has_role(value):
         value = [value]
-    is_chat = isinstance(value, list) and all(map(_has_role, value))
+    is_chat = isinstance(value, list) and all(map(has_role, value))
     replies = checked_prompt(value if is_chat else as_text(value, from_arrow), key, from_arrow)
     if isinstance(replies, str):
         return [{"role": "assistant", "content": replies}], replies
-    last = _last_reply(replies, key, or_a_call=True)
+    last = last_reply(replies, key, or_a_call=True)
     if last is None:
         raise InputError(f"{key} has no message of the assistant's")
     return replies, replies[last].get("content") or None
 
 
-def _has_role(value: Any) -> bool:
+def has_role(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     speaker = value.get("from") if "value" in value else None

@@ -35,6 +35,10 @@ class Fields(NamedTuple):
     """For supervised training, the messages that follow the prompt."""
     trains_prompt: bool = False
     """For supervised training, whether the assistant's messages in the prompt are trained too."""
+    sides: Sequence[Any] = ()
+    """Of a preference pair, what follows the prompt: two texts, or two lists of messages."""
+    unused_prompt: str | None = None
+    """The column of a prompt that a pair's conversations do not hold, and take the place of."""
 
 
 class RowReader:
@@ -43,6 +47,7 @@ class RowReader:
     _USUAL_PROMPTS: tuple[str, ...] = PROMPT_KEYS
     _USUAL_ANSWERS: tuple[str, ...] = ANSWER_KEYS
     _OTHER_LAYOUTS = True
+    _READS_PAIRS = False
 
     def __init__(self, prompt_key: str | None, answer_key: str | None, needs_answers: bool) -> None:
         self._prompt_keys = (prompt_key,) if prompt_key else self._USUAL_PROMPTS
@@ -122,7 +127,7 @@ class RowReader:
             if value is not None:
                 lenient = self._OTHER_LAYOUTS
                 return checked_prompt(value, path.key, from_arrow, other_layouts=lenient), path
-        raise missing("prompt", paths, self._prompt_keys, row)
+        raise missing("prompt", paths, self._prompt_keys, row, reads_pairs=self._READS_PAIRS)
 
 
 def _without_reply(

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxrl.data.columns import spellings
-from jaxrl.data.keys import COMPLETION_KEYS
+from jaxrl.data.keys import COMPLETION_KEYS, SIDE_KEYS
 from jaxrl.data.rows import Fields
 from jaxrl.data.values import as_switch, is_empty
 from jaxrl.errors import InputError
@@ -15,9 +15,13 @@ TEMPLATE = "the chat template leaves that out"
 NO_TEMPLATE = "the model has no chat template"
 AFTER_THE_END = "a conversation is trained up to the assistant's last message"
 ONLY_REPLIES = "only the assistant's messages are trained"
+AS_TEXT = "these pairs are read as plain text, without a chat template"
+OWN_PROMPT = "chosen and rejected are whole conversations, and hold another prompt"
+WHOLE_SIDES = "all that follows the prompt in chosen and rejected is compared"
 _AGENT = "these rows are trained as single turns; for episodes with tools, set rollout.agent"
 _MEDIA = "the model reads only text"
-_PREFERENCE = "no algorithm learns from preferences or from labels on responses"
+_PAIR = "only algorithm.name=dpo learns from preference pairs"
+_PREFERENCE = "of preferences and labels on responses, only chosen and rejected are read, by dpo"
 _KTO_ANSWER = "the answer is the label, true or false; for another, set data.answer_key"
 _TOKENS = "rows are tokenized from their text, and the loss is on the assistant's turns"
 _WEIGHT = "no row has a weight or a loss of its own"
@@ -34,7 +38,8 @@ _AGENT_NAMES = ("tools_kwargs", "interaction_kwargs", "tool_selection")
 _REASONS = {
     **dict.fromkeys([*_AGENT_NAMES, "agent_name", "environment", "env_config"], _AGENT),
     **dict.fromkeys([*_MEDIA_NAMES, "objects"], _MEDIA),
-    **dict.fromkeys(["chosen", "rejected", "rejected_response", "rejected_messages"], _PREFERENCE),
+    **dict.fromkeys(SIDE_KEYS, _PAIR),
+    **dict.fromkeys(["rejected_response", "rejected_messages"], _PREFERENCE),
     **dict.fromkeys(["preferred_output", "non_preferred_output", "margin", "kto_tag"], _PREFERENCE),
     **dict.fromkeys(["input_ids", "labels", "completion_mask", "assistant_masks"], _TOKENS),
     "loss_mask": _TOKENS,
@@ -53,6 +58,7 @@ _AGENT_REASONS = {
     **dict.fromkeys(["system", "system_prompt", "history", "tools", "functions"], _AGENT_WRITES),
     **dict.fromkeys(["chat_template_kwargs", "enable_thinking"], _AGENT_TEMPLATE),
     **dict.fromkeys(_MEDIA_NAMES, _MEDIA),
+    **dict.fromkeys(SIDE_KEYS, _PAIR),
     **{name: why for name, why in _REASONS.items() if why in (_PREFERENCE, _TOKENS, _WEIGHT)},
 }
 _WATCHED_FOR_AGENTS = frozenset(_AGENT_REASONS)
@@ -133,7 +139,14 @@ def _reason(fields: Fields, name: str, column: str, value: Any) -> str | None:
         return _PROMPT if is_lost else None
     if name == "instruction" and _holds(fields.prompt, value):
         return None
+    if name in ("messages", "conversations") and _repeats_a_side(fields, value):
+        return None
     return None if name == "agent_name" and value == "single_turn_agent" else _REASONS[name]
+
+
+def _repeats_a_side(fields: Fields, value: Any) -> bool:
+    """Whether a column is a copy of `chosen` or `rejected`, as UltraFeedback's `messages` is."""
+    return bool(fields.sides) and any(fields.row[column] == value for column in fields.columns)
 
 
 def _is_boolean(value: Any) -> bool:
@@ -148,6 +161,8 @@ def _is_kto_answer(fields: Fields, column: str, value: Any) -> bool:
 
 def _reason_for_label(fields: Fields, column: str, value: Any) -> str | None:
     """In KTO's rows, a label says whether the response is a good one."""
+    if fields.sides:
+        return _PREFERENCE
     if not fields.replies or column in fields.columns or as_switch(value) is not False:
         return None
     if _is_boolean(value):

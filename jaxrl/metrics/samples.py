@@ -67,8 +67,8 @@ def eval_metrics(
     metrics = {
         "prompts": len(groups),
         **_means(groups, _outcomes),
-        **_standard_error("accuracy_stderr", accuracies),
-        **_standard_error("reward_stderr", rewards),
+        **standard_error("accuracy_stderr", accuracies),
+        **standard_error("reward_stderr", rewards),
         **_pass_rates(groups),
         **_function_metrics(groups, reward_names),
         "unscored": _unscored(groups),
@@ -81,7 +81,7 @@ def pass_sizes(group_size: int) -> list[int]:
     return sorted({group_size, *(1 << power for power in range(group_size.bit_length()))})
 
 
-def _standard_error(name: str, by_row: Sequence[float]) -> dict[str, float]:
+def standard_error(name: str, by_row: Sequence[float]) -> dict[str, float]:
     """That of a mean over rows. A row's samples are not independent, so it counts once."""
     if len(by_row) < 2:
         return {}

@@ -113,7 +113,7 @@ class PodPlan:
                     changes["lower mesh.data, so that more devices share the weights"] = None
                 if not config.model.lora_rank:
                     changes["set model.lora_rank, to train an adapter"] = None
-                if parts["reference"]:
+                if parts["reference"] and config.algorithm.kl_weight:
                     changes["set algorithm.kl_weight to 0, which drops the reference"] = None
             if "kv_cache" in parts:
                 changes["raise mesh.sampler_tensor"] = None

@@ -10,7 +10,7 @@ from jaxrl.types import Draw, Group, TokenCounts, Trajectory
 
 
 class OfflineRollout(Rollout):
-    """Gives each draw one finished sample: the assistant's turns of its conversation."""
+    """Gives each draw its row's responses: one conversation, or the two sides of a pair."""
 
     def __init__(self) -> None:
         self._version = 0
@@ -23,9 +23,13 @@ class OfflineRollout(Rollout):
     def advance(self, groups: Sequence[Group], tokens: int) -> list[Group]:
         finished = []
         for group in groups:
-            trajectory = given_trajectory(group.draw, self._version)
-            self._counts.given_tokens += len(trajectory.tokens)
-            finished.append(Group(group.draw, (trajectory,)))
+            draw = group.draw
+            if draw.prompt.pair:
+                trajectories = _given_pair(draw, self._version)
+            else:
+                trajectories = (given_trajectory(draw, self._version),)
+            self._counts.given_tokens += sum(len(each.tokens) for each in trajectories)
+            finished.append(Group(draw, trajectories))
         return finished
 
     def release(self) -> TokenCounts:
@@ -42,4 +46,18 @@ def given_trajectory(draw: Draw, version: int) -> Trajectory:
         stop_reason="stop",
         completion=draw.prompt.answer or "",
         turns=draw.prompt.turns,
+    )
+
+
+def _given_pair(draw: Draw, version: int) -> tuple[Trajectory, ...]:
+    """A row's chosen response and then its rejected one, as a group of two samples."""
+    return tuple(
+        Trajectory(
+            sample_index=index,
+            tokens=np.array(side.tokens, np.int32),
+            fields={"policy_versions": np.full(len(side.tokens), version, np.int32)},
+            stop_reason="stop",
+            completion=side.completion,
+        )
+        for index, side in zip(draw.sample_indices(2), draw.prompt.pair, strict=True)
     )

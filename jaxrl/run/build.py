@@ -5,6 +5,7 @@
 | single-turn | default              | `PromptSet`       | `SingleTurnRollout` | its rewards  |
 | multi-turn  | `rollout.agent`      | `TaskSet`         | `MultiTurnRollout`  | its rewards  |
 | supervised  | `algorithm.name=sft` | `ConversationSet` | `OfflineRollout`    | its loss     |
+| pairwise    | `algorithm.name=dpo` | `PreferenceSet`   | `OfflineRollout`    | its loss     |
 
 Nothing here loads a parameter, so a run checks all its input first, and a plan uses the same code.
 """
@@ -24,8 +25,10 @@ from jaxrl.agents.requests import SamplingOverrides
 from jaxrl.agents.runner import AgentRunner
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.distill import Distillation, check_same_tokens
+from jaxrl.algorithms.dpo import DirectPreferenceOptimisation
 from jaxrl.algorithms.policy_gradient import PolicyGradient
 from jaxrl.algorithms.sft import SupervisedFineTuning
+from jaxrl.checkpoint.ref import CheckpointRef
 from jaxrl.checkpoint.state import HubCommit
 from jaxrl.config.functions import function_name
 from jaxrl.config.parse import flatten
@@ -34,6 +37,7 @@ from jaxrl.config.schema import Config, ModelConfig
 from jaxrl.data.conversations import ConversationSet
 from jaxrl.data.mixing import load_schedule
 from jaxrl.data.named_sets import NamedSets, label
+from jaxrl.data.preferences import PreferenceSet
 from jaxrl.data.prompt_source import PromptSource
 from jaxrl.data.prompts import PromptSet
 from jaxrl.data.tasks import TaskSet
@@ -62,6 +66,7 @@ from jaxrl.run.limits import (
     turn_limit,
     with_eval_limit,
 )
+from jaxrl.run.pair_evaluator import PairEvaluator, ReferenceParams, open_reference
 from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sampling import Truncation
@@ -149,7 +154,9 @@ def read_prompts(
     limit = token_limits(config, spec).row_tokens
     arguments = config.model.template_arguments
     prompts: PromptSet
-    if config.algorithm.supervised:
+    if config.algorithm.pairwise:
+        prompts = PreferenceSet(paths, config.data, tokenizer, limit, False, arguments, advice)
+    elif config.algorithm.supervised:
         prompts = ConversationSet(paths, config.data, tokenizer, limit, arguments, advice)
     elif config.rollout.agent:
         require_template(tokenizer)
@@ -248,6 +255,11 @@ class Engine:
     held_bytes: dict[str, int]
     """What stays on each device for the whole run, by what it holds."""
 
+    @property
+    def reference_params(self) -> ReferenceParams | None:
+        reference = self.algorithm.frozen_models.get("reference")
+        return (lambda: reference.params) if reference else None
+
 
 def build_engine(
     config: ResolvedConfig,
@@ -263,7 +275,9 @@ def build_engine(
     trainer = _trainer(config, model, demand, frozen=False)
     reference = trainer.frozen_copy() if config.algorithm.kl_weight else None
     algorithm: Algorithm
-    if config.algorithm.supervised:
+    if config.algorithm.pairwise:
+        algorithm = DirectPreferenceOptimisation(config, trainer.frozen_copy())
+    elif config.algorithm.supervised:
         algorithm = SupervisedFineTuning(config, reference)
     elif teacher:
         context = teacher.spec.max_position_embeddings
@@ -293,10 +307,12 @@ def build_engine(
 
 def batch_demand(config: Config, spec: ModelSpec, lengths: np.ndarray) -> BatchDemand:
     """The sequences of one update, for rows of these lengths."""
+    # A pair's length is that with its longer side. Its prompt is computed once if a row holds both.
+    sides = 2 if config.algorithm.pairwise else 1
     return BatchDemand(
         groups=math.ceil(config.rollout.prompts_per_step / config.optimizer.minibatches_per_step),
         group_size=config.rollout.samples_per_prompt,
-        usual_prompt_tokens=int(np.quantile(lengths, 0.9)),
+        usual_prompt_tokens=sides * int(np.quantile(lengths, 0.9)),
         longest_prompt_tokens=int(lengths.max()),
         response_tokens=token_limits(config, spec).response_tokens,
         branches=bool(config.rollout.agent),
@@ -453,6 +469,13 @@ def build_rollout(
     return _sampled_rollout(config, model, sampler, rewards, progress, rollout_params(config), size)
 
 
+def eval_reference(
+    config: Config, model: Model, checkpoint: CheckpointRef | None
+) -> ReferenceParams | None:
+    """The reference of an evaluation that is not part of a run, if it needs one."""
+    return open_reference(model, config.mesh, checkpoint) if config.algorithm.pairwise else None
+
+
 def build_evaluator(
     config: Config,
     model: Model,
@@ -460,8 +483,13 @@ def build_evaluator(
     rewards: Rewards,
     progress: Progress,
     sets: NamedSets,
+    reference: ReferenceParams | None,
 ) -> Evaluator:
     trainer = loss_trainer(config, model, [prompts.lengths for prompts in sets.values()])
+    if trainer and config.algorithm.pairwise:
+        assert reference is not None
+        beta = config.algorithm.dpo_beta
+        return PairEvaluator(sets=sets, trainer=trainer, reference_params=reference, beta=beta)
     if trainer:
         return LossEvaluator(sets=sets, trainer=trainer)
     assert sampler is not None

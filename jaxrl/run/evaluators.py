@@ -54,7 +54,7 @@ def by_prefix(sets: NamedSets, names: Collection[str]) -> dict[str, list[str]]:
 
 
 def eval_draws(
-    sets: NamedSets, name: str, indices: Iterable[int], step: int, hosts: HostGroup
+    sets: NamedSets, name: str, indices: Iterable[int], hosts: HostGroup, step: int = 0
 ) -> list[Draw]:
     prompts = sets[name]
 
@@ -114,7 +114,7 @@ class SamplingEvaluator:
         return EvalResult(metrics=metrics, groups=groups)
 
     def _sample(self, params: Params, version: int, step: int, name: str) -> list[Group]:
-        draws = eval_draws(self.sets, name, range(len(self.sets[name])), step, self.hosts)
+        draws = eval_draws(self.sets, name, range(len(self.sets[name])), self.hosts, step)
         rollout = self.rollouts[name]
         rollout.set_params(params, version)
         groups = rollout.complete(draws)
@@ -144,7 +144,7 @@ class LossEvaluator:
     def evaluate(
         self, params: Params, version: int, step: int, names: Collection[str]
     ) -> EvalResult:
-        by_set = {name: self._sums(params, name, step) for name in names}
+        by_set = {name: self._sums(params, name) for name in names}
         metrics: dict[str, float] = {}
         for prefix, covered in by_prefix(self.sets, names).items():
             parts = [by_set[name] for name in covered]
@@ -154,14 +154,14 @@ class LossEvaluator:
             metrics[f"{prefix}/loss"] = sum(part.loss for part in parts) / tokens
         return EvalResult(metrics=metrics)
 
-    def _sums(self, params: Params, name: str, step: int) -> _LossSums:
+    def _sums(self, params: Params, name: str) -> _LossSums:
         rows = range(len(self.sets[name]))
         tokens = 0
         loss = 0.0
         for start in rows[::_ROWS_AT_A_TIME]:
             sequences = []
             indices = rows[start : start + _ROWS_AT_A_TIME]
-            for draw in eval_draws(self.sets, name, indices, step, self.trainer.model.hosts):
+            for draw in eval_draws(self.sets, name, indices, self.trainer.model.hosts):
                 trajectory = given_trajectory(draw, version=0)
                 tokens += len(trajectory.tokens)
                 sequences += train_sequences(draw.prompt.tokens, trajectory, {})

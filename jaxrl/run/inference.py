@@ -82,7 +82,10 @@ def evaluate(given: Config, checkpoint: CheckpointRef | None, hosts: HostGroup) 
             sets = build.read_eval_sets(config, model)
             policy.check(progress, {"data.eval": fingerprint(sets)})
             sampler = build.eval_sampler(config, model, [each.lengths for each in sets.values()])
-            evaluator = build.build_evaluator(config, model, sampler, rewards, progress, sets)
+            reference = build.eval_reference(config, model, checkpoint)
+            evaluator = build.build_evaluator(
+                config, model, sampler, rewards, progress, sets, reference
+            )
         if hosts.is_leader:
             warnings.warn_of_rows(progress, rewards.scorer, "data.eval", sets)
         for problem in unknown_names(config):  # They may be meant for the run's own sets.

@@ -97,7 +97,9 @@ def prepare(
             sampler = build.eval_sampler(config, model, eval_lengths, held_bytes)
         elif more_bytes:
             sampler = build.training_sampler(config, model, lengths, eval_lengths, held_bytes)
-        return build.build_evaluator(config, model, sampler, rewards, progress, eval_sets)
+        return build.build_evaluator(
+            config, model, sampler, rewards, progress, eval_sets, engine.reference_params
+        )
 
     evaluator = make_evaluator() if eval_sets else None
     if evaluator and config.checkpoint.keep_best:

@@ -62,7 +62,9 @@ def check_resume(saved: RunState, now: RunState) -> list[str]:
         if value != before[name]
     }
     refused = [changes[name] for name in _FIXED if name in changes]
-    if saved.config.algorithm.supervised != now.config.algorithm.supervised:
+    old = saved.config.algorithm
+    new = now.config.algorithm
+    if (old.supervised, old.pairwise) != (new.supervised, new.pairwise):
         refused.append(f"{changes['algorithm.name']}; give this workdir as a new run's model.path")
     differences = model_differences(saved.trainer.model, now.trainer.model)
     refused += differences

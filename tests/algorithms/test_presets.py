@@ -117,7 +117,7 @@ def scored_groups():
     return groups
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "dpo"])  # see test_dpo.py
 def test_a_presets_loss_and_gradient_are_its_papers(name, monkeypatch):
     (old, teacher), logprobs, pull_back = models()
     trainer, algorithm = support.engine(

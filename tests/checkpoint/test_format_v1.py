@@ -26,6 +26,7 @@ STORED = helpers.ROOT / "tests" / "stored"
 KINDS = ["carried_groups", "unfinished_episode", "lora", "custom_optimizer", "sft"]
 # The settings that are newer than the stored runs.
 ADDED_SETTINGS = [
+    "algorithm.dpo_beta",
     "checkpoint.keep_best",
     "data.allow_change",
     "data.skip_solved_above",

@@ -210,6 +210,7 @@ CHAT = {"model__path": "files/chat"}
 AGENT = CHAT | agent("talk") | {"rollout__max_context_tokens": 96, "run__max_steps": 1}
 LORA = {"model__lora_rank": 2}
 TEACHER = {"algorithm__name": "distill", "algorithm__teacher_path": "files/weights"}
+PAIRS = {"algorithm__name": "dpo", "data__train": "files/pairs.jsonl"}
 
 CASES = {
     "run.seed": Case(fake_run, 1, RUN),
@@ -291,6 +292,7 @@ CASES = {
     "algorithm.entropy_weight": Case(losses, 1),
     "algorithm.teacher_path": Case(losses, "files/weights"),
     "algorithm.teacher_weight": Case(losses, 2, TEACHER),
+    "algorithm.dpo_beta": Case(fake_run, 0.5, PAIRS),
     "optimizer.function": Case(updated_params, "optax:sgd"),
     "optimizer.beta1": Case(updated_params, 0.1),
     "optimizer.beta2": Case(updated_params, 0.1),
@@ -348,6 +350,7 @@ def files(tmp_path_factory):
         shutil.copytree(locate("example:reverse"), folder / name)
     rows = [{"prompt": "1" * n, "answer": str(n), "bad": n == 2} for n in (6, 2, 3, 1, 4)]
     helpers.write_rows(folder / "rows.jsonl", rows)
+    helpers.write_rows(folder / "pairs.jsonl", [{"prompt": "1=", "chosen": "1", "rejected": "23"}])
     template = "{{ mark }}{% for m in messages %}{{ m.content }}"
     template += "{{ '</s>' if m.role == 'assistant' else '=' }}{% endfor %}"
     (folder / "chat/chat_template.jinja").write_text(template)
