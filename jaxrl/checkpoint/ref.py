@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jaxrl.checkpoint import format_v1
+from jaxrl.checkpoint.folders import finished_steps
 from jaxrl.checkpoint.manager import read_state
 from jaxrl.checkpoint.state import RunState
 from jaxrl.config.schema import ModelConfig
@@ -48,7 +49,9 @@ def find_checkpoint(workdir: Location, hosts: HostGroup, step: int | None = None
         stored = read_run(workdir, step)
         if stored is None:
             which = "" if step is None else f" of step {step}"
-            raise InputError(f"There is no checkpoint{which} in {workdir}.")
+            kept = ", ".join(map(str, finished_steps(workdir)))
+            others = f" The steps that were kept are {kept}." if kept else ""
+            raise InputError(f"There is no checkpoint{which} in {workdir}.{others}")
         state = replace(format_v1.decode_run(stored), collector={})
         return CheckpointRef(workdir=workdir, state=state, fingerprint=format_v1.digest(stored))
 

@@ -25,6 +25,7 @@ from jaxrl.models.network import Network
 from jaxrl.models.revision import check_revision, inherited_commit
 from jaxrl.models.spec import ModelSpec
 from jaxrl.run import build
+from jaxrl.run.limits import with_eval_limit
 from jaxrl.run.prepare import with_decay_length
 from jaxrl.storage.paths import Location, locate_on_disk, names_in
 from jaxrl.trainer.sizes import check_budget
@@ -68,11 +69,16 @@ class Workload:
             template = chat_template_path(config.model)
             self._tokenizer = read_tokenizer(folder, datetime.date.today(), self.spec, template)
 
-        self.lengths = self._row_lengths(config.data.train, held_out=False)
+        sources = config.data.sources or {"": ()}
+        self.lengths = np.concatenate(
+            [self._row_lengths(name, paths, held_out=False) for name, paths in sources.items()]
+        )
         longest = build.batch_demand(config, self.spec, self.lengths).longest_positions
         check_budget(config.optimizer.micro_batch_tokens_per_shard, longest)
-        eval_paths = config.data.eval_sets.values()
-        self.eval_lengths = [self._row_lengths(paths, held_out=True) for paths in eval_paths]
+        self.eval_lengths = [
+            self._row_lengths(name, paths, held_out=True)
+            for name, paths in config.data.eval_sets.items()
+        ]
         self.rows = len(self.lengths) if config.data.train else None
         self._note_assumed_lengths()
 
@@ -127,15 +133,18 @@ class Workload:
         sizes = {"parameters": Network(self.spec).size, "rows": self.rows}
         return sizes | {name: count or None for name, count in counts.items()}
 
-    def _row_lengths(self, paths: Paths, *, held_out: bool) -> np.ndarray:
+    def _row_lengths(self, name: str, paths: Paths, *, held_out: bool) -> np.ndarray:
         config = self.config
         if self._tokenizer and paths:
             prompts = build.read_prompts(
-                config, paths, self.spec, self._tokenizer, held_out=held_out
+                config, name, self.spec, self._tokenizer, held_out=held_out
             )
             return prompts.lengths
         rows = len(read_source(paths, config.data.prompt_key)) if paths else 1
-        return np.full(rows, 0 if self.limits.episode_tokens else self.limits.row_tokens)
+        limits = build.token_limits(
+            with_eval_limit(config, name) if held_out else config, self.spec
+        )
+        return np.full(rows, 0 if limits.episode_tokens else limits.row_tokens)
 
     def _note_assumed_lengths(self) -> None:
         limit = self.limits.row_tokens

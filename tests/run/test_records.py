@@ -31,8 +31,8 @@ perf/decode_batch perf/cache_use perf/prefill_tokens perf/preemptions perf/wait_
 perf/train_tokens train/staleness_max train/staleness_mean train/correction_clip_fraction
 """
 FIELDS = """
-sample_index draw_index source epoch row_index prompt answer completion prompt_tokens tokens logprobs
-policy_versions stop_reason reward advantage status
+sample_index draw_index source epoch row_index prompt answer completion prompt_tokens tokens
+logprobs policy_versions stop_reason reward advantage status
 """
 
 
