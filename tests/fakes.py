@@ -26,7 +26,7 @@ from jaxrl.sampler.sampler import Sampler
 from jaxrl.sampler.sequence import Output
 from jaxrl.storage.paths import locate_workdir
 from jaxrl.trainer.optimizer import scheduled_rate
-from jaxrl.trainer.state import TrainState, find_state
+from jaxrl.trainer.state import TrainState, find_state, item_names
 from jaxrl.trainer.trainer import Trainer
 from jaxrl.types import TokenCounts
 from tests import helpers
@@ -141,16 +141,17 @@ class FakeTrainer(Trainer):
         step, stored = find_state(path, self.model, self.optimizer if with_optimizer else None)
         start = self.load()
         items = restore_items(path, step, _checkpoint_items(start, self.model))
+        params_item, optimizer_item = item_names(self.model)
         self._state = TrainState(
-            params=items["weights"],
-            optimizer_state=items["optimizer"] if with_optimizer else start.optimizer_state,
+            params=items[params_item],
+            optimizer_state=items[optimizer_item] if with_optimizer else start.optimizer_state,
             updates=stored.updates,
             skipped_updates=stored.skipped_updates,
         )
 
 
 def _checkpoint_items(state, model):
-    return {"weights": state.params, "optimizer": state.optimizer_state}
+    return dict(zip(item_names(model), (state.params, state.optimizer_state), strict=True))
 
 
 class _InlineProcess:

@@ -18,6 +18,7 @@ MODE_QUESTIONS = {
     "supervised": None,
     "pairwise": ("algorithm",),
     "teacher_path": None,
+    "has_critic": None,
     "agent": ("rollout", "settings", "config"),
     "name": ("algorithm",),
 }

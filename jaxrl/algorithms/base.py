@@ -1,11 +1,22 @@
 """What the loop asks of an algorithm."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from jaxrl.trainer.loss import StaticLoss
 from jaxrl.trainer.trainer import Trainer
 from jaxrl.types import Group
+
+
+@dataclass(kw_only=True)
+class Critic:
+    """A model with a value head that an algorithm trains beside the policy."""
+
+    trainer: Trainer
+    loss: StaticLoss
+    steps: int = 0
+    """The steps that it has been trained in. A checkpoint stores them, and a resume sets them."""
 
 
 class Algorithm(Protocol):
@@ -18,6 +29,10 @@ class Algorithm(Protocol):
     @property
     def frozen_models(self) -> Mapping[str, Trainer]:
         """The other models that it reads, by role. A run loads them and keeps memory for them."""
+
+    @property
+    def critic(self) -> Critic | None:
+        """Its critic, if any. A run also plans it, and saves it in the policy's checkpoints."""
 
     def update(
         self, trainer: Trainer, groups: Sequence[Group]

@@ -61,14 +61,14 @@ class DistillationLoss(PolicyLoss):
         return super().field_types | {"teacher_logprobs": NUMBER}
 
 
-def check_same_tokens(teacher: Tokenizer, student: Tokenizer) -> None:
-    """The teacher reads the student's ids. Their templates and stop tokens may differ."""
-    if teacher.size != student.size:
-        raise InputError(f"its tokenizer has {teacher.size} ids, and the student's {student.size}.")
-    for token in range(student.size):
-        theirs = teacher.decode([token])
-        ours = student.decode([token])
+def check_same_tokens(other: Tokenizer, policy: Tokenizer) -> None:
+    """A teacher or a critic reads the policy's ids. Their templates and stop tokens may differ."""
+    if other.size != policy.size:
+        raise InputError(f"its tokenizer has {other.size} ids, and the policy's {policy.size}.")
+    for token in range(policy.size):
+        theirs = other.decode([token])
+        ours = policy.decode([token])
         if theirs != ours:
             raise InputError(
-                f"its tokenizer reads id {token} as {theirs!r}, and the student's as {ours!r}."
+                f"its tokenizer reads id {token} as {theirs!r}, and the policy's as {ours!r}."
             )

@@ -60,7 +60,8 @@ def split_minibatches(
 ) -> list[Minibatch]:
     """Deal whole groups into minibatches, shuffled by the seed and by which groups they are.
 
-    Unless `keep_all`, a sample with no advantage is left out. It still counts in the mean.
+    A sample's tokens share its `advantage`, unless it has the field `advantages`. Unless
+    `keep_all`, a sample with no advantage is left out. It still counts in the mean.
     """
     first_draw = min(group.draw.index for group in groups)
     key = (*root_key(config.run.seed, Purpose.MINIBATCHES), first_draw)
@@ -85,7 +86,8 @@ def _minibatch(
     for group in groups:
         prompt_tokens = np.array(group.draw.prompt.tokens, np.int32)
         for trajectory in filter(counts, group.trajectories):
-            if not (trajectory.advantage or keep_all):
+            advantage: Any = trajectory.fields.get("advantages", trajectory.advantage)
+            if not (keep_all or np.any(advantage)):
                 continue
             divisor = {
                 "sequence_mean": len(counted) * len(trajectory.tokens),
@@ -93,7 +95,7 @@ def _minibatch(
                 "fixed_length": len(counted) * settings.normaliser_tokens,
             }[settings.aggregation]
             fields = {
-                "advantage": trajectory.advantage,
+                "advantage": advantage,
                 "loss_weight": 1 / divisor,
                 "is_stale": trajectory.fields["policy_versions"] < version,
                 "old_logprobs": 0.0,

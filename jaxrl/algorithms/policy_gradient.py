@@ -48,6 +48,8 @@ from jaxrl.types import Group
 class PolicyGradient:
     """The updates of one step, from groups whose samples have rewards."""
 
+    critic = None
+
     def __init__(self, config: ResolvedConfig, hosts: HostGroup, reference: Trainer | None) -> None:
         """`reference` is the starting model, if the loss has a KL penalty."""
         settings = config.algorithm
@@ -63,6 +65,10 @@ class PolicyGradient:
         self, trainer: Trainer, groups: Sequence[Group]
     ) -> tuple[list[Group], dict[str, float]]:
         groups = self.assign_advantages(groups)
+        return groups, self.train(trainer, groups)
+
+    def train(self, trainer: Trainer, groups: Sequence[Group]) -> dict[str, float]:
+        """Make the updates from groups that have their advantages, and return the metrics."""
         # Each sample becomes a sequence: its prompt, its response, and the loss's constant inputs,
         # which are called fields. Only the response's tokens have a loss. A sample whose advantage
         # is 0 skips the forward and backward pass, unless the loss has terms that need none.
@@ -87,7 +93,7 @@ class PolicyGradient:
                 minibatch.keep_old_logprobs(result.pop("logprobs"))
                 result |= trainer.optim_step()
                 log.add(minibatch, version, result)
-        return groups, log.metrics(trainer, self.loss.token_means) | log.off_policy_metrics()
+        return log.metrics(trainer, self.loss.token_means) | log.off_policy_metrics()
 
     def assign_advantages(self, groups: Sequence[Group]) -> list[Group]:
         """Give each sample its advantage, which all its tokens share.

@@ -23,6 +23,8 @@ from jaxrl.types import Group
 class SupervisedFineTuning:
     """The updates of one step, from groups that each hold one conversation of the data."""
 
+    critic = None
+
     def __init__(self, config: ResolvedConfig, reference: Trainer | None) -> None:
         """`reference` is the starting model, if the loss has a KL penalty."""
         settings = config.algorithm

@@ -3,7 +3,7 @@
 Users' checkpoints depend on the strings in this file, and on no Python name. A key may be added if
 its absence has a meaning. Any other change takes a new version, and a migration from this one.
 
-A checkpoint is the Orbax folder `checkpoints/<step>`, with up to five items. The parameters are
+A checkpoint is the Orbax folder `checkpoints/<step>`, with up to seven items. The parameters are
 stored under their Hugging Face names, and the settings under their public names.
 """
 
@@ -21,6 +21,7 @@ import numpy as np
 from jaxrl.checkpoint.carried_arrays import CarriedArrays
 from jaxrl.checkpoint.state import (
     PARTS,
+    CriticState,
     Fingerprint,
     HubCommit,
     RunIdentity,
@@ -54,6 +55,9 @@ PARAMS_ITEM = "weights"
 """The trained parameters: all of them, or a LoRA adapter's."""
 OPTIMIZER_ITEM = "optimizer"
 """The optimizer's state. It is absent if the optimizer has none."""
+CRITIC_PARAMS_ITEM = "critic_weights"
+CRITIC_OPTIMIZER_ITEM = "critic_optimizer"
+"""The same two of a model with a value head. They are absent in a run that has no critic."""
 ROUTES_ITEM = "routes"
 """One array under the same key, with the carried samples' routes. It is absent if they have none.
 
@@ -129,13 +133,25 @@ def encode_run(state: RunState) -> dict[str, Any]:
             "data": {"rows": identity.data_rows, "fingerprint": identity.data_fingerprint},
             **_encode_commit("hub", identity.hub_commit),
             **_encode_commit("teacher_hub", identity.teacher_hub_commit),
+            **_encode_commit("critic_hub", identity.critic_hub_commit),
         },
         "judges": state.scoring_digest,
         **({"agent_rewards": state.agent_rewards_digest} if state.agent_rewards_digest else {}),
         "teacher": state.teacher,
+        **({"critic": _encode_critic(state.critic)} if state.critic else {}),
         "collector": state.collector,
         **_describe_arrays(state.carried_arrays),
     }
+
+
+def _encode_critic(state: CriticState) -> dict[str, Any]:
+    return encode_trainer(state.trainer) | {"steps": state.steps}
+
+
+def decode_critic(stored: Json) -> CriticState | None:
+    """The critic in a run's state, if it has one."""
+    critic = stored.get("critic")
+    return CriticState(trainer=decode_trainer(critic), steps=critic["steps"]) if critic else None
 
 
 def _describe_arrays(arrays: Arrays) -> dict[str, Any]:
@@ -165,10 +181,12 @@ def decode_run(stored: Json, arrays: Arrays | None = None) -> RunState:
             data_fingerprint=origin["data"]["fingerprint"],
             hub_commit=_decode_commit(origin.get("hub")),
             teacher_hub_commit=_decode_commit(origin.get("teacher_hub")),
+            critic_hub_commit=_decode_commit(origin.get("critic_hub")),
         ),
         scoring_digest=stored.get("judges", ""),
         agent_rewards_digest=stored.get("agent_rewards"),
         teacher=stored.get("teacher"),
+        critic=decode_critic(stored),
         collector=stored["collector"],
         carried_arrays=arrays or {},
     )
@@ -284,6 +302,7 @@ def _encode_parts(spec: ModelSpec) -> dict[str, Any]:
         num_kv_shared_layers=spec.num_kv_shared_layers,
         use_double_wide_mlp=spec.use_double_wide_mlp,
         hidden_size_per_layer_input=spec.hidden_size_per_layer_input,
+        has_value_head=spec.has_value_head,
     )
 
 

@@ -26,6 +26,15 @@ class TrainerState:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CriticState:
+    """The counters of a run's critic."""
+
+    trainer: TrainerState
+    steps: int
+    """The steps that it has been trained in. A resume may have added it to the run."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class HubCommit:
     """The commit that a revision of a model on the hub stood for when it was first asked for."""
 
@@ -51,6 +60,7 @@ class RunIdentity:
     hub_commit: HubCommit | None = None
     """The commit of the model, if that came from the hub."""
     teacher_hub_commit: HubCommit | None = None
+    critic_hub_commit: HubCommit | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +81,7 @@ class RunState:
     """The routes and sampling masks of the collector's samples, by the item that stores each."""
     agent_rewards_digest: str | None = None
     """With an agent, a digest of the code that `episode.score` would run, if that is known."""
+    critic: CriticState | None = None
 
 
 def model_differences(before: Fingerprint, after: Fingerprint) -> list[str]:

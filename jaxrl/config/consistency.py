@@ -11,6 +11,13 @@ from jaxrl.errors import InputError
 _CLIPS = ("algorithm.clip_low", "algorithm.clip_high")
 _CORRECTION_BOUNDS = ("algorithm.correction_level", "algorithm.correction_high")
 _OVERLONG = ("algorithm.overlong_tokens", "algorithm.overlong_penalty")
+_CRITIC = (
+    "algorithm.gamma",
+    "algorithm.gae_lambda",
+    "critic.path",
+    "critic.learning_rate",
+    "critic.warmup_steps",
+)
 _DECAY = ("optimizer.decay_updates", "optimizer.final_rate_fraction")
 _ADAMW = ("optimizer.beta1", "optimizer.beta2", "optimizer.epsilon", "optimizer.weight_decay")
 _EPISODES = (
@@ -135,6 +142,7 @@ def unused_settings(given: Config) -> list[str]:
         (not algorithm.overlong_tokens, ["algorithm.overlong_penalty"]),
         (not algorithm.min_scored, _OVERLONG),
         (not algorithm.teacher_path, ["algorithm.teacher_weight"]),
+        (not algorithm.has_critic, _CRITIC),
         (config.updates_per_step == 1, [*_CLIPS, "algorithm.dual_clip"]),  # the ratio is 1
         (algorithm.supervised or config.run.epoch_limit == 1, ["data.skip_solved_above"]),
         (not any(temperatures), ["eval.top_p", "eval.top_k"]),

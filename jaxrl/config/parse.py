@@ -122,9 +122,12 @@ def _field(name: str) -> dataclasses.Field[Any]:
     outer = ".".join(name.split(".")[:2])
     if outer in SETTINGS:
         raise InputError(f"Unknown setting {name}. Give {outer} whole, as in {outer}='{{...}}'.")
-    key = name.rpartition(".")[2]
-    same_key = [known for known in SETTINGS if known.endswith(f".{key}")]
-    hint = suggest(name, same_key) or suggest(name, SETTINGS)
+    section, _, key = name.rpartition(".")
+    # The critic's settings are named like the policy's, which are far more often meant.
+    means_critic = "critic" in name or suggest(section, ["critic"])
+    names = [known for known in SETTINGS if means_critic or not known.startswith("critic.")]
+    same_key = [known for known in names if known.endswith(f".{key}")]
+    hint = suggest(name, same_key) or suggest(name, names)
     raise InputError(f"Unknown setting {name}.{hint}")
 
 

@@ -58,4 +58,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "distill": {"algorithm.advantage": "zero", "algorithm.aggregation": "token_mean"},
     "dpo": {"algorithm.advantage": "one", "algorithm.surrogate": "reinforce"},
+    "ppo": {
+        "algorithm.advantage": "gae",
+        "algorithm.aggregation": "token_mean",
+        "algorithm.kl_estimator": "k1",
+    },
 }

@@ -10,6 +10,7 @@ from jaxrl.config.schema import (
     Advantage,
     AlgorithmConfig,
     Config,
+    CriticConfig,
     Function,
     RolloutConfig,
     Surrogate,
@@ -57,11 +58,19 @@ class ResolvedAlgorithm(AlgorithmConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ResolvedCritic(CriticConfig):
+    """The `critic` section of a resolved config. Without a critic it has no path or warm-up."""
+
+    learning_rate: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class ResolvedConfig(Config):
     """A config with its preset applied. What is still None is off, or follows from the devices."""
 
     rollout: ResolvedRollout
     algorithm: ResolvedAlgorithm
+    critic: ResolvedCritic
 
 
 def resolve(config: Config) -> ResolvedConfig:
@@ -83,6 +92,7 @@ def resolve(config: Config) -> ResolvedConfig:
         "rollout.round_tokens": round_tokens,
         "rollout.max_staleness_updates": (waiting_steps + 1) * config.updates_per_step - 1,
         "algorithm.normaliser_tokens": rollout.max_new_tokens,
+        "critic.learning_rate": 2 * config.optimizer.learning_rate,
         **PRESETS["grpo"],
         **PRESETS[config.algorithm.name],
     }
@@ -93,8 +103,11 @@ def resolve(config: Config) -> ResolvedConfig:
         if given[name] is None
     }
     config = updated(config, unset)
+    if not config.algorithm.has_critic:
+        config = updated(config, {"critic.path": None, "critic.warmup_steps": 0})
     sections: dict[str, Any] = vars(config) | {
         "rollout": ResolvedRollout(**vars(config.rollout)),
         "algorithm": ResolvedAlgorithm(**vars(config.algorithm)),
+        "critic": ResolvedCritic(**vars(config.critic)),
     }
     return ResolvedConfig(**sections)

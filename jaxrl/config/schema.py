@@ -15,6 +15,7 @@ PATH_SETTINGS = (
     "model.lora_path",
     "model.chat_template",
     "algorithm.teacher_path",
+    "critic.path",
     "data.train",
     "data.eval",
 )
@@ -386,9 +387,19 @@ class RewardConfig:
 
 
 Preset = Literal[
-    "grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp", "sft", "distill", "dpo"
+    "grpo",
+    "dr_grpo",
+    "dapo",
+    "gspo",
+    "rloo",
+    "cispo",
+    "reinforce_pp",
+    "sft",
+    "distill",
+    "dpo",
+    "ppo",
 ]
-Advantage = Literal["group_std", "group_mean", "leave_one_out", "batch_std", "one", "zero"]
+Advantage = Literal["group_std", "group_mean", "leave_one_out", "batch_std", "gae", "one", "zero"]
 Surrogate = Literal["clipped", "sequence_clipped", "cispo", "reinforce"]
 
 
@@ -401,6 +412,16 @@ class AlgorithmConfig:
     )
     advantage: Advantage | Function | None = setting(
         None, "How rewards become advantages. algorithms.md has the formulas of this section."
+    )
+    gamma: float = setting(
+        1.0, "For `gae`, the discount for each of the policy's tokens.", at_least=0, at_most=1
+    )
+    gae_lambda: float = setting(
+        1.0,
+        "For `gae`, how far an advantage looks ahead: 1 is to the reward, and 0 is to the critic's "
+        "next value.",
+        at_least=0,
+        at_most=1,
     )
     surrogate: Surrogate | Function | None = setting(
         None, "The policy-gradient loss of a token, from its probability ratio and its advantage."
@@ -484,11 +505,33 @@ class AlgorithmConfig:
         return self.name == "dpo"
 
     @property
+    def has_critic(self) -> bool:
+        """Whether a critic is trained beside the policy, once the preset is applied."""
+        return self.advantage == "gae"
+
+    @property
     def min_scored(self) -> int:
         """The scored samples that a group needs for its baseline. With fewer, it fails."""
         if self.advantage in ("one", "zero"):
             return 0
         return 2 if self.advantage in ("group_std", "group_mean", "leave_one_out") else 1
+
+
+@dataclass(frozen=True)
+class CriticConfig:
+    """The model whose values the `gae` advantage reads. `optimizer` applies to it too."""
+
+    path: str | None = setting(
+        None,
+        "The model that the critic starts from, named as in `model.path`; by default the policy's "
+        "starting one. It needs the same tokenizer, and gets a new value head unless it has one.",
+    )
+    learning_rate: float | None = setting(
+        None, "The critic's peak learning rate. By default twice the policy's.", at_least=0
+    )
+    warmup_steps: int = setting(
+        0, "In the critic's first steps, only it trains and the policy stays as it is.", at_least=0
+    )
 
 
 @dataclass(frozen=True)
@@ -661,6 +704,7 @@ class Config:
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -677,10 +721,12 @@ class Config:
         """The number of optimizer updates in a full step."""
         return self.optimizer.updates(self.rollout.prompts_per_step)
 
-    def planned_updates(self, groups: int) -> int:
+    def planned_updates(self, groups: int, warmup_steps: int = 0) -> int:
         """The number of optimizer updates that train this many groups, in steps.
 
-        The last step takes the groups that are left, and may make fewer updates.
+        The last step takes the groups that are left, and may make fewer updates. The first
+        `warmup_steps` are a critic's, and make none.
         """
+        groups = max(0, groups - warmup_steps * self.rollout.prompts_per_step)
         steps, rest = divmod(groups, self.rollout.prompts_per_step)
         return steps * self.updates_per_step + self.optimizer.updates(rest)

@@ -20,6 +20,11 @@ UNIFORM = (
     "reward.functions or the agent against the samples, raise rollout.samples_per_prompt or "
     "rollout.temperature, or put prompts in data.train that the model solves only sometimes"
 )
+CONSTANT = (
+    "all samples get the same reward, so there is nothing to learn from; check reward.functions or "
+    "the agent against the samples, raise rollout.temperature, or put prompts in data.train that "
+    "the model solves only sometimes"
+)
 TRUNCATED = (
     "most answers are cut off at the length limit, and the reward is not rising; raise "
     "rollout.max_new_tokens, or end answers with rollout.stop_strings, or penalise long ones with "
@@ -65,12 +70,18 @@ class Diagnosis:
             # Any other baseline also learns from the differences between groups.
             elif self._advantage in _GROUP_BASELINES or self._mean("reward/std") < 1e-9:
                 yield UNIFORM
+        elif self._is_reward_constant():  # Groups of one are never counted as uniform.
+            yield SOLVED if solved else CONSTANT
         if self._is_stuck_at_the_limit() and not solved:
             yield TRUNCATED
         entropy = self._mean("train/entropy")
         self._peak_entropy = max(self._peak_entropy, entropy)
         if entropy < max(0.005, min(0.05, self._peak_entropy / 10)) and not solved:
             yield COLLAPSED
+
+    def _is_reward_constant(self) -> bool:
+        means = {metrics.get("reward/mean") for metrics in self._window}
+        return self._mean("reward/std") < 1e-9 and len(means) == 1
 
     def _is_stuck_at_the_limit(self) -> bool:
         """Whether most answers are cut off while the reward does not rise.
@@ -84,7 +95,8 @@ class Diagnosis:
         spread = self._mean("reward/std")
         if not self._truncated_steps:
             self._reward_before = reward
-        self._truncated_steps += 1
+        if not self._window[-1].get("critic/warming_up"):  # Until then no reward can rise.
+            self._truncated_steps += 1
         has_waited = self._truncated_steps >= _PATIENCE_STEPS
         return (has_waited or spread < 1e-9) and reward - self._reward_before <= spread / 10
 

@@ -35,14 +35,20 @@ from jaxrl.models.revision import choose_commit, inherited_commit
 from jaxrl.storage.paths import Location, locate
 
 
-def load_model(path: str | os.PathLike[str], *, trainable: bool = True, **settings: Any) -> Model:
+def load_model(
+    path: str | os.PathLike[str],
+    *,
+    trainable: bool = True,
+    value_head: bool = False,
+    **settings: Any,
+) -> Model:
     """Open a model and check its files. Its parameters are read when a `Trainer` first needs them.
 
     `path` is a Hugging Face folder, a hub name, or a run's workdir or checkpoint. The keywords are
     the settings of the `model` and `mesh` sections, such as `revision`, `lora_rank` or `tensor`,
     and the `seed` of random parameters. A model that is not `trainable`, such as a teacher, is held
-    in the compute type and not in float32. On several hosts, call `jax.distributed.initialize`
-    first.
+    in the compute type and not in float32. With `value_head` it is a critic, whose head is new
+    unless the files have one. On several hosts, call `jax.distributed.initialize` first.
     """
     accepted = [*settings_of("model", "mesh"), "run.seed"]
     config = parse_keywords("load_model", settings | {"path": path}, accepted)
@@ -52,7 +58,13 @@ def load_model(path: str | os.PathLike[str], *, trainable: bool = True, **settin
     with hosts.sync_errors():
         date = hosts.broadcast(datetime.date.today)
         model = open_model(
-            config.model, config.mesh, hosts, seed=config.run.seed, date=date, trainable=trainable
+            config.model,
+            config.mesh,
+            hosts,
+            seed=config.run.seed,
+            date=date,
+            trainable=trainable,
+            value_head=value_head,
         )
         model.check_kernels(warnings.warn)
         leaders, *others = hosts.all_gather(model.fingerprint)
@@ -69,6 +81,7 @@ def open_model(
     seed: int,
     date: datetime.date,
     trainable: bool = True,
+    value_head: bool = False,
     from_checkpoint: bool = False,
     stored_commit: HubCommit | None = None,
 ) -> Model:
@@ -91,7 +104,7 @@ def open_model(
     folder = find_folder(path, with_weights=False, revision=revision)
     spec = read_config(folder, long_rope=has_long_rope(settings), commit=hub_commit)
     return Model(
-        spec=spec,
+        spec=dataclasses.replace(spec, has_value_head=value_head),
         vocabulary=read_tokenizer(folder, date, spec, chat_template_path(settings)),
         settings=settings,
         mesh_settings=mesh_settings,
@@ -167,6 +180,9 @@ class _CheckpointAsBase:
             settings, mesh_settings, model.hosts, seed=config.run.seed, checkpoint=checkpoint
         )
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._trained.model.network.base
+
     def fingerprint(self) -> str:
         return self._checkpoint.fingerprint
 
@@ -204,16 +220,13 @@ class _StartingFiles:
 
     def load(self, model: Model, abstract: AbstractParams) -> Params:
         self._open(model)
-        is_adapter = not abstract.keys().isdisjoint(model.network.adapter)
-        tensors = self._adapter if is_adapter else self._base
-        if tensors is None:
-            return model.network.random_params(abstract, model.seed)
-        if not isinstance(tensors, TensorFiles):
-            return tensors.load(abstract)
-        # An adapter's files may lack the projections that only stand in for a target.
-        fresh = {name: like for name, like in abstract.items() if name not in tensors}
-        stored = {name: like for name, like in abstract.items() if name in tensors}
-        params = tensors.load(stored) | model.network.random_params(fresh, model.seed)
+        params: Params = {}
+        for tensors in filter(None, (self._base, self._adapter)):
+            if stored := {name: like for name, like in abstract.items() if name in tensors}:
+                params |= tensors.load(stored)
+        # The files may lack a value head, or the adapters that only stand in for a target.
+        fresh = {name: like for name, like in abstract.items() if name not in params}
+        params |= model.network.random_params(fresh, model.seed)
         return {name: params[name] for name in abstract}
 
     def fingerprint(self, model: Model) -> Fingerprint:

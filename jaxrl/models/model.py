@@ -1,5 +1,6 @@
 """A model laid out on devices: what the sampler and the trainer are made from."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -77,17 +78,16 @@ class Model:
         trainable: bool = True,
     ) -> None:
         """A model that is not `trainable` holds all its parameters in the compute type."""
-        self.spec = spec
         self.vocabulary = vocabulary
         self.settings = settings
         self.hosts = hosts
         self.seed = seed
         self.trainable = trainable
         self._files = files
-        self.network = Network(spec, read_lora(settings))
+        self._base_owner: Model | None = None
 
-        # A teacher shares its student's mesh, whatever its own experts are.
-        if trainable:
+        # A teacher shares the policy's mesh, whatever its own experts are. So does a dense critic.
+        if trainable and (spec.expert_layers or not spec.has_value_head):
             _check_expert_axis(spec, mesh_settings.expert)
         self.mesh = training_mesh(mesh_settings, devices)
         spec.check_tensor_axis("mesh.tensor", self.mesh.shape["tensor"])
@@ -99,15 +99,23 @@ class Model:
             spec.check_tensor_axis("mesh.sampler_tensor", mesh_settings.sampler_tensor)
 
         self.dtype = settings.dtype or ("float32" if platform(self.mesh) == "cpu" else "bfloat16")
-        param_specs = self.network.param_specs
-        self.abstract_params: AbstractParams = {
-            name: like if trainable else like.update(dtype=param_specs[name].dtype(self.dtype))
-            for name, like in self.network.abstract(self.mesh, self.dtype).items()
-        }
+        self._set_spec(spec)
         self._kernel_shapes = _kernel_shapes(spec, self.dtype)
         self.kernels = plain_kernels(self._kernel_shapes)
         if settings.kernels == "auto":
             self.kernels = choose_kernels(devices[0], self._kernel_shapes)
+
+    def with_value_head(self) -> "Model":
+        """A critic that starts from this model's files, with a value head for its output head.
+
+        With LoRA it has an adapter of its own, and the two share the memory of the frozen base.
+        """
+        critic = copy.copy(self)
+        for cached in ("fingerprint", "frozen_params"):
+            vars(critic).pop(cached, None)
+        critic._base_owner = self
+        critic._set_spec(dataclasses.replace(self.spec, has_value_head=True))
+        return critic
 
     def encode(self, prompt: str | Messages) -> list[int]:
         """The tokens of a prompt, up to where the model's response begins.
@@ -175,9 +183,16 @@ class Model:
         """The shapes, types and shardings of the parameters that training changes."""
         return self.network.only_trained(self.abstract_params)
 
+    @property
+    def abstract_own(self) -> AbstractParams:
+        """The same for the parameters that it does not share with the model it was made from."""
+        return self.abstract_trained if self._base_owner else self.abstract_params
+
     @functools.cached_property
     def frozen_params(self) -> Params:
-        """The base under a LoRA adapter. It is loaded once, for the policy and the reference."""
+        """The base under a LoRA adapter. It is loaded once, for policy, reference and critic."""
+        if self._base_owner:
+            return {name: self._base_owner.frozen_params[name] for name in self.network.frozen}
         return self.load_params(self.network.frozen) if self.network.frozen else {}
 
     def starting_params(self) -> Params:
@@ -185,7 +200,7 @@ class Model:
         return self.frozen_params | self.load_params(self.network.trained)
 
     def load_params(self, names: Sequence[str]) -> Params:
-        """Some starting parameters. They must all be the base's, or all the adapter's."""
+        """Some starting parameters."""
         return self.files.load(self, {name: self.abstract_params[name] for name in names})
 
     def place(self, params: Mapping[str, Any]) -> Params:
@@ -254,6 +269,15 @@ class Model:
         """On a CPU, give freed memory back to the system before a large allocation."""
         if platform(self.mesh) == "cpu" and self.is_large:
             release_freed_memory()
+
+    def _set_spec(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.network = Network(spec, read_lora(self.settings))
+        param_specs = self.network.param_specs
+        self.abstract_params: AbstractParams = {
+            name: like if self.trainable else like.update(dtype=param_specs[name].dtype(self.dtype))
+            for name, like in self.network.abstract(self.mesh, self.dtype).items()
+        }
 
 
 def refuse_path(caller: str, model: Any) -> None:

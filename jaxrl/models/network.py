@@ -57,8 +57,10 @@ class Network:
     Attributes:
         param_specs: The `ParamSpec` of each parameter, by name.
         adapter: The names of the LoRA parameters.
+        value_head: The names of the value head's parameters.
         base: The names of all other parameters.
-        trained: The names of the parameters that training changes: the adapter, if there is one.
+        trained: The names of the parameters that training changes: the adapter if there is one, or
+            else the base, and any value head.
         frozen: The names of the parameters that it leaves as they are.
         size: The number of scalars in all parameters.
     """
@@ -81,8 +83,10 @@ class Network:
             for path, param in nnx.to_flat_state(state)
         }
         self.adapter = [name for name in self.param_specs if ".lora_" in name]
-        self.base = [name for name in self.param_specs if ".lora_" not in name]
-        self.trained = self.adapter if lora else self.base
+        self.value_head = [name for name in self.param_specs if name.startswith("score.")]
+        added = {*self.adapter, *self.value_head}
+        self.base = [name for name in self.param_specs if name not in added]
+        self.trained = (self.adapter if lora else self.base) + self.value_head
         self.frozen = self.base if lora else []
         self.size = self.count(self.param_specs)
         if lora:
@@ -129,6 +133,8 @@ class Network:
         Each device of the tensor axis gets its own heads of every section side by side. For that,
         key-value heads are repeated until they divide by the axis.
         """
+        if self.value_head:
+            raise InputError("A model with a value head predicts no tokens, so it cannot sample.")
         result = {}
         for name, param in params.items():
             param_spec = self.param_specs[name]
@@ -170,7 +176,7 @@ class Network:
 
     @property
     def _head_size(self) -> int:
-        return self.spec.vocab_size * self.spec.hidden_size
+        return 0 if self.value_head else self.spec.vocab_size * self.spec.hidden_size
 
     @functools.cached_property
     def _active_size(self) -> float:
@@ -225,7 +231,7 @@ def _by_shard(param: jax.Array, sections: Iterable[Section], shards: int) -> jax
 def _name(path: tuple[Any, ...]) -> str:
     """The Hugging Face name of the parameter at `path`."""
     name = ".".join(map(str, path))
-    return name if path[0] == "lm_head" else f"model.{name}"
+    return name if path[0] in ("lm_head", "score") else f"model.{name}"
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

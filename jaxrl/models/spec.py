@@ -129,6 +129,8 @@ class ModelSpec:
     """The size of the further embedding that a token has for each layer."""
     wrapper_type: str | None = None
     """The `model_type` of the multimodal checkpoint whose text model this is."""
+    has_value_head: bool = False
+    """Whether the model is a critic, which gives values and has no output head."""
 
     @property
     def context_advice(self) -> str:

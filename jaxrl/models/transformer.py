@@ -1,8 +1,9 @@
 """The decoder-only transformer that both samples and trains.
 
 It embeds tokens, runs its layers, and returns the last hidden states. The caller turns those into
-log-probabilities with `head`. The caller also passes in the `Operations`: the sampler's attention
-reads and writes a paged KV cache, and the trainer's works on packed rows with no cache.
+log-probabilities with `head`, or in a critic into values with `score`. The caller also passes in
+the `Operations`: the sampler's attention reads and writes a paged KV cache, and the trainer's works
+on packed rows with no cache.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from jaxrl.models.layers import Dimension, Hidden, Lora, Matrix, RMSNorm
 from jaxrl.models.operations import LayerCaches, Operations
 from jaxrl.models.scanning import Scan, Stretch, find_stretches
 from jaxrl.models.spec import AttentionSpec, ModelSpec
+from jaxrl.models.value_head import ValueHead
 
 AllRoutes = Int[Array, "*batch expert_layers active"]
 
@@ -41,7 +43,9 @@ class Transformer(nnx.Module):
         self.embed_tokens = Matrix(vocab, embed, init_std)
         self.layers = nnx.List(DecoderLayer(spec, layer, lora) for layer in spec.layers)
         self.norm = RMSNorm(spec, spec.hidden_size)
-        self.lm_head = None if spec.tie_word_embeddings else Matrix(vocab, embed, init_std)
+        has_own_head = not (spec.tie_word_embeddings or spec.has_value_head)
+        self.lm_head = Matrix(vocab, embed, init_std) if has_own_head else None
+        self.score = ValueHead(spec.hidden_size) if spec.has_value_head else None
         if spec.hidden_size_per_layer_input:
             size = spec.num_hidden_layers * spec.hidden_size_per_layer_input
             self.embed_tokens_per_layer = Matrix(vocab, embed._replace(size=size), init_std)

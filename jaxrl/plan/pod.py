@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxrl.distributed.chips import CHIPS
@@ -14,6 +14,7 @@ from jaxrl.plan.traffic import open_loops, step_bytes
 from jaxrl.plan.workload import Workload
 from jaxrl.run.describe import describe_layout, describe_micro_batch
 from jaxrl.trainer.experts import USUAL_ROUNDS
+from jaxrl.trainer.sizes import BatchShape
 
 _GIB = 2**30
 
@@ -103,11 +104,13 @@ class PodPlan:
         hbm = self._hbm_bytes
         peak = self._peak()
         changes: dict[str, None] = {}
-        for name, parts in self._memory().items():
+        for parts in self._memory().values():
             if parts["total"] <= hbm:
                 continue
             state = parts["weights"] * 2 + parts["optimizer"] + parts["reference"]
-            if state > hbm / 2 or name == "update":
+            critic = parts.get("critic_weights", 0) + parts.get("critic_optimizer", 0)
+            state += critic
+            if state > hbm / 2 or "gradients" in parts:
                 changes["use a larger --topology"] = None
                 if self._model.mesh.shape["data"] > 1:
                     changes["lower mesh.data, so that more devices share the weights"] = None
@@ -115,6 +118,8 @@ class PodPlan:
                     changes["set model.lora_rank, to train an adapter"] = None
                 if parts["reference"] and config.algorithm.kl_weight:
                     changes["set algorithm.kl_weight to 0, which drops the reference"] = None
+                if critic and not config.model.lora_rank:
+                    changes["set critic.path to a smaller model"] = None
             if "kv_cache" in parts:
                 changes["raise mesh.sampler_tensor"] = None
                 changes["lower rollout.cache_tokens_per_replica or rollout.max_new_tokens"] = None
@@ -131,10 +136,10 @@ class PodPlan:
             f"{hbm / _GIB:.1f}. To change that:\n  " + "\n  ".join(changes)
         )
 
-    def _micro_batches(self) -> int:
+    def _micro_batches(self, shape: BatchShape) -> int:
         """The micro-batches of an update, if every response has the longest length."""
         rollout = self._config.rollout
-        row_tokens = self._shape.row_tokens
+        row_tokens = shape.row_tokens
         prompt = round(float(self._workload.lengths.mean())) - 1
         response = self._workload.limits.response_tokens
         responses_per_row = max(1, (row_tokens - prompt) // max(1, response))
@@ -142,20 +147,22 @@ class PodPlan:
         groups_per_row = max(1, row_tokens // (prompt + rollout.samples_per_prompt * response))
         groups = rollout.prompts_per_step / self._config.optimizer.minibatches_per_step
         rows = groups * rows_per_group / groups_per_row
-        return math.ceil(rows / self._shape.rows_per_shard / batch_shards(self._model.mesh))
+        return math.ceil(rows / shape.rows_per_shard / batch_shards(self._model.mesh))
 
-    def _collectives(self) -> dict[str, Any]:
-        shape = self._shape
-        micro_batches = self._micro_batches()
+    def _update_collectives(self, phase: str, shape: BatchShape) -> Iterator[Collective]:
         predictions = shape.tokens / sequence_shards(self._model.mesh)
         chunks = math.ceil(predictions / shape.head_chunk_tokens)
-        per_update = []
-        for label, compiled in self.compiled["update"].items():
+        for label, compiled in self.compiled[phase].items():
             if label.startswith(WIDEST):
                 continue
-            calls = 1 if label in ("norm", "optimizer") else micro_batches
+            calls = 1 if label in ("norm", "optimizer") else self._micro_batches(shape)
             for found in find_collectives(compiled.text, chunks, USUAL_ROUNDS):
-                per_update.append(found._replace(times=found.times * calls))
+                yield found._replace(times=found.times * calls)
+
+    def _collectives(self) -> dict[str, Any]:
+        per_update = list(self._update_collectives("update", self._shape))
+        if critic := self.engine.algorithm.critic:
+            per_update += self._update_collectives("critic", critic.trainer.sizer.full_length_shape)
         texts = {label: each.text for label, each in self.compiled.get("sampling", {}).items()}
         steps = self.engine.sampler.sizes.dispatch_steps if self.engine.sampler else 1
         per_token = [
@@ -167,7 +174,7 @@ class PodPlan:
             "per_decoded_token": _totals(per_token),
             "per_rollout": _totals(find_collectives(texts.get("cast", ""), 1)),
             "per_update": _totals(per_update),
-            "micro_batches_per_update": micro_batches,
+            "micro_batches_per_update": self._micro_batches(self._shape),
         }
 
     def _roofline(self) -> dict[str, float]:
@@ -194,13 +201,17 @@ class PodPlan:
 
         tokens = prompt_tokens + new_tokens
         targets = new_tokens or prompt_tokens
-        passes: float = network.passes_per_gradient + config.model.remat
-        passes *= config.optimizer.passes_per_step
+        gradient_passes = network.passes_per_gradient + config.model.remat
+        gradient_passes *= config.optimizer.passes_per_step
+        passes: float = gradient_passes
         if sampler:  # All minibatches but the first take a forward pass of the old policy.
             passes += 1 - 1 / config.optimizer.minibatches_per_step
         update_flops = passes * network.forward_flops(tokens, targets)
         for frozen in self.engine.algorithm.frozen_models.values():
             update_flops += frozen.model.network.forward_flops(tokens, targets)
+        if critic := self.engine.algorithm.critic:  # One more pass gives the values.
+            critic_flops = critic.trainer.model.network.forward_flops(tokens, targets)
+            update_flops += (gradient_passes + 1) * critic_flops
         return {
             "decode_seconds_per_token": token_seconds,
             "sample_seconds": sample_seconds,

@@ -12,6 +12,7 @@ from jaxrl.plan.decoding import expected_step
 from jaxrl.plan.workload import Workload
 from jaxrl.run.build import Engine, loss_trainer
 from jaxrl.sampler.sampler import Sampler
+from jaxrl.trainer.loss import StaticLoss
 from jaxrl.trainer.mask_writer import MaskWriter
 from jaxrl.trainer.trainer import Trainer
 
@@ -71,6 +72,9 @@ def plan_phases(workload: Workload, engine: Engine) -> dict[str, Phase]:
         width = expected_step(workload, engine.trainer.model, engine.sampler).width
         phases["sampling"] = _sampling(engine, engine.sampler, width)
     phases["update"] = _update(workload, engine)
+    if critic := engine.algorithm.critic:  # Its gradient exists only once the policy's is gone.
+        programs = _training(critic.trainer, critic.loss) | _forward("values", critic.trainer)
+        phases["critic"] = Phase(held=_with_gradients(engine, critic.trainer), programs=programs)
     evaluator = loss_trainer(workload.config, engine.trainer.model, workload.eval_lengths)
     if evaluator:
         phases["evaluation"] = Phase(held=engine.held_bytes, programs=_forward("loss", evaluator))
@@ -102,22 +106,29 @@ def _sampling(engine: Engine, sampler: Sampler, expected_width: int) -> Phase:
 
 def _update(workload: Workload, engine: Engine) -> Phase:
     trainer = engine.trainer
-    loss = engine.algorithm.loss
+    planned = _training(trainer, engine.algorithm.loss)
+    if engine.sampler and workload.config.optimizer.minibatches_per_step > 1:
+        planned |= _forward("reference", trainer)  # The old policy has the reference's program.
+    for role, frozen in engine.algorithm.frozen_models.items():
+        planned |= _forward(role, frozen)
+    held = _with_gradients(engine, trainer)
+    if trainer.expects_masks:
+        bitmaps = MaskWriter(trainer.model, trainer.sizer.expected_shapes[-1]).abstract_bitmaps
+        held["sampling_masks"] = bytes_per_device(bitmaps)
+    return Phase(held=held, programs=planned)
+
+
+def _with_gradients(engine: Engine, trainer: Trainer) -> dict[str, int]:
+    return engine.held_bytes | {"gradients": bytes_per_device(trainer.model.abstract_trained)}
+
+
+def _training(trainer: Trainer, loss: StaticLoss) -> dict[str, PlannedProgram]:
     usual = trainer.sizer.full_length_shape
     widest = trainer.sizer.expected_shapes[-1]
     programs = trainer.programs(usual, loss)
     if widest != usual:
         programs[f"{WIDEST} gradient"] = trainer.programs(widest, loss)["gradient"]
-    planned = {name: PlannedProgram(program) for name, program in programs.items()}
-    if engine.sampler and workload.config.optimizer.minibatches_per_step > 1:
-        planned |= _forward("reference", trainer)  # The old policy has the reference's program.
-    for role, frozen in engine.algorithm.frozen_models.items():
-        planned |= _forward(role, frozen)
-    held = {"gradients": bytes_per_device(trainer.model.abstract_trained)}
-    if trainer.expects_masks:
-        bitmaps = MaskWriter(trainer.model, widest).abstract_bitmaps
-        held["sampling_masks"] = bytes_per_device(bitmaps)
-    return Phase(held=engine.held_bytes | held, programs=planned)
+    return {name: PlannedProgram(program) for name, program in programs.items()}
 
 
 def _forward(label: str, trainer: Trainer) -> dict[str, PlannedProgram]:

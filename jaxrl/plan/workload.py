@@ -42,6 +42,16 @@ class _AssumedVocabulary:
         raise NotImplementedError("A plan samples nothing.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class _OtherModel:
+    """A teacher or a critic that has files of its own."""
+
+    setting: str
+    """The name of the setting that has its path."""
+    settings: ModelConfig
+    spec: ModelSpec
+
+
 class Workload:
     """A run's work in steps and tokens, checked as the run would check it."""
 
@@ -55,14 +65,8 @@ class Workload:
         self.notes: list[str] = []
         folder = self._find_model(config.model)
         self.spec = read_config(folder, long_rope=has_long_rope(config.model))
-        self._teacher: tuple[ModelConfig, ModelSpec] | None = None
-        teacher_settings = build.teacher_settings(config)
-        if teacher_settings:
-            with build.about_the_teacher():
-                teacher_spec = read_config(
-                    self._find_model(teacher_settings), long_rope=has_long_rope(teacher_settings)
-                )
-            self._teacher = (teacher_settings, teacher_spec)
+        self._teacher = self._other_model("algorithm.teacher_path", build.teacher_settings(config))
+        self._critic = self._other_model("critic.path", build.critic_settings(config))
         self.limits = build.token_limits(config, self.spec)
         self._tokenizer = None
         if {"tokenizer.json", "tokenizer.model"}.intersection(names_in(folder)):
@@ -95,21 +99,23 @@ class Workload:
             devices=devices,
             hosts=hosts,
         )
-        teacher = None
-        if self._teacher:
-            settings, spec = self._teacher
-            with build.about_the_teacher():
-                teacher = Model(
-                    spec=spec,
+
+        def lay_out(other: _OtherModel, *, is_critic: bool) -> Model:
+            with build.errors_about(other.setting):
+                return Model(
+                    spec=dataclasses.replace(other.spec, has_value_head=is_critic),
                     vocabulary=vocabulary,
-                    settings=settings,
+                    settings=other.settings,
                     mesh_settings=dataclasses.replace(config.mesh, sampler_tensor=None),
                     devices=devices,
                     hosts=hosts,
-                    trainable=False,
+                    trainable=is_critic,
                 )
+
+        teacher = lay_out(self._teacher, is_critic=False) if self._teacher else None
+        critic = lay_out(self._critic, is_critic=True) if self._critic else None
         return build.build_engine(
-            config, model, teacher, self.lengths, self.eval_lengths, must_fit=False
+            config, model, teacher, self.lengths, self.eval_lengths, critic=critic, must_fit=False
         )
 
     def counts(self) -> dict[str, Any]:
@@ -124,7 +130,7 @@ class Workload:
         samples = draws * rollout.samples_per_prompt
         counts = {
             "steps": math.ceil(draws / rollout.prompts_per_step),
-            "updates": self.config.planned_updates(draws),
+            "updates": self.config.planned_updates(draws, self.config.critic.warmup_steps),
             "prompts": draws,
             "samples": samples,
             "prompt_tokens": round(draws * float(self.lengths.mean())),
@@ -132,6 +138,13 @@ class Workload:
         }
         sizes = {"parameters": Network(self.spec).size, "rows": self.rows}
         return sizes | {name: count or None for name, count in counts.items()}
+
+    def _other_model(self, setting: str, settings: ModelConfig | None) -> _OtherModel | None:
+        if settings is None:
+            return None
+        with build.errors_about(setting):
+            spec = read_config(self._find_model(settings), long_rope=has_long_rope(settings))
+        return _OtherModel(setting=setting, settings=settings, spec=spec)
 
     def _row_lengths(self, name: str, paths: Paths, *, held_out: bool) -> np.ndarray:
         config = self.config

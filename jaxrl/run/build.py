@@ -27,11 +27,12 @@ from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.distill import Distillation, check_same_tokens
 from jaxrl.algorithms.dpo import DirectPreferenceOptimisation
 from jaxrl.algorithms.policy_gradient import PolicyGradient
+from jaxrl.algorithms.ppo import Ppo
 from jaxrl.algorithms.sft import SupervisedFineTuning
 from jaxrl.checkpoint.ref import CheckpointRef
 from jaxrl.checkpoint.state import HubCommit
 from jaxrl.config.functions import function_name
-from jaxrl.config.parse import flatten
+from jaxrl.config.parse import flatten, updated
 from jaxrl.config.resolve import ResolvedConfig
 from jaxrl.config.schema import Config, ModelConfig
 from jaxrl.data.conversations import ConversationSet
@@ -198,7 +199,7 @@ def build_prompt_source(config: Config, sources: NamedSets, hosts: HostGroup) ->
     )
 
 
-# The teacher.
+# The teacher and the critic.
 
 
 def teacher_settings(config: Config) -> ModelConfig | None:
@@ -208,41 +209,58 @@ def teacher_settings(config: Config) -> ModelConfig | None:
     return ModelConfig(path=path, dtype=student.dtype, kernels=student.kernels) if path else None
 
 
+def critic_settings(config: ResolvedConfig) -> ModelConfig | None:
+    """The `model` section for the critic, if the run has one that is not made from the policy."""
+    path = config.critic.path
+    if not path or path == config.model.path:
+        return None
+    return dataclasses.replace(
+        config.model, path=path, revision=None, random_weights=False, lora_path=None
+    )
+
+
 @contextlib.contextmanager
-def about_the_teacher() -> Iterator[None]:
-    """Make the errors of a model's checks name the teacher's setting, and not the student's."""
+def errors_about(setting: str) -> Iterator[None]:
+    """Make the errors of another model's checks name its setting, and not the policy's."""
     try:
         yield
     except InputError as error:
         cause = str(error).removeprefix("model.path: ")
-        raise type(error)(f"algorithm.teacher_path: {cause}") from error
+        raise type(error)(f"{setting}: {cause}") from error
 
 
-def open_teacher(
-    config: Config, student: Model, stored_commit: HubCommit | None, warn: Callable[[str], None]
+def open_other_model(
+    config: ResolvedConfig,
+    policy: Model,
+    stored_commit: HubCommit | None,
+    warn: Callable[[str], None],
+    *,
+    is_critic: bool,
 ) -> Model | None:
-    settings = teacher_settings(config)
+    """The teacher or the critic, if the run has one with files of its own."""
+    settings = critic_settings(config) if is_critic else teacher_settings(config)
     if settings is None:
         return None
     mesh = dataclasses.replace(config.mesh, sampler_tensor=None)
     today = datetime.date.today()
-    with about_the_teacher():
-        teacher = open_model(
+    with errors_about("critic.path" if is_critic else "algorithm.teacher_path"):
+        other = open_model(
             settings,
             mesh,
-            student.hosts,
-            seed=0,
+            policy.hosts,
+            seed=policy.seed,
             date=today,
-            trainable=False,
+            trainable=is_critic,
+            value_head=is_critic,
             stored_commit=stored_commit,
         )
-        check_same_tokens(teacher.tokenizer, student.tokenizer)
-        teacher.check_files()
-    teacher.check_kernels(warn, samples=False)
-    return teacher
+        check_same_tokens(other.tokenizer, policy.tokenizer)
+        other.check_files()
+    other.check_kernels(warn, samples=False)
+    return other
 
 
-# The engine: the trainer, the algorithm with its frozen models, and the sampler.
+# The engine: the trainer, the algorithm with its other models, and the sampler.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -260,6 +278,12 @@ class Engine:
         reference = self.algorithm.frozen_models.get("reference")
         return (lambda: reference.params) if reference else None
 
+    @property
+    def trainers(self) -> list[Trainer]:
+        """The policy's trainer, and then those of the algorithm's other models."""
+        critic = [self.algorithm.critic.trainer] if self.algorithm.critic else []
+        return [self.trainer, *self.algorithm.frozen_models.values(), *critic]
+
 
 def build_engine(
     config: ResolvedConfig,
@@ -268,9 +292,13 @@ def build_engine(
     lengths: np.ndarray,
     eval_lengths: Sequence[np.ndarray],
     *,
+    critic: Model | None = None,
     must_fit: bool = True,
 ) -> Engine:
-    """`lengths` are those of the training rows, and `eval_lengths` those of each held-out set."""
+    """`lengths` are those of the training rows, and `eval_lengths` those of each held-out set.
+
+    If the algorithm has a critic and none is given, it is made from the policy's model.
+    """
     demand = batch_demand(config, model.spec, lengths)
     trainer = _trainer(config, model, demand, frozen=False)
     reference = trainer.frozen_copy() if config.algorithm.kl_weight else None
@@ -280,16 +308,17 @@ def build_engine(
     elif config.algorithm.supervised:
         algorithm = SupervisedFineTuning(config, reference)
     elif teacher:
-        context = teacher.spec.max_position_embeddings
-        if demand.longest_positions >= context:
-            raise InputError(
-                f"algorithm.teacher_path: the teacher's context of {context} tokens cannot hold "
-                "the longest prompt with rollout.max_new_tokens."
-            )
+        _check_context("algorithm.teacher_path: the teacher", teacher, demand)
         frozen_teacher = _trainer(config, teacher, demand, frozen=True)
         algorithm = Distillation(config, model.hosts, reference, frozen_teacher)
     else:
         algorithm = PolicyGradient(config, model.hosts, reference)
+    if config.algorithm.has_critic:
+        assert isinstance(algorithm, PolicyGradient)
+        if critic:
+            _check_context("critic.path: the critic", critic, demand)
+        critic_trainer = _critic_trainer(config, critic or model.with_value_head(), demand)
+        algorithm = Ppo(config, algorithm, critic_trainer)
 
     assert trainer.optimizer is not None
     held_bytes = {
@@ -299,10 +328,34 @@ def build_engine(
     }
     for role, frozen in algorithm.frozen_models.items():  # The base under an adapter is shared.
         held_bytes[role] = bytes_per_device(frozen.model.abstract_trained)
+    if algorithm.critic:
+        optimizer = algorithm.critic.trainer.optimizer
+        assert optimizer is not None
+        held_bytes["critic_weights"] = bytes_per_device(algorithm.critic.trainer.model.abstract_own)
+        held_bytes["critic_optimizer"] = bytes_per_device(optimizer.abstract_state)
     sampler = training_sampler(
         config, model, lengths, eval_lengths, sum(held_bytes.values()), must_fit=must_fit
     )
     return Engine(trainer=trainer, algorithm=algorithm, sampler=sampler, held_bytes=held_bytes)
+
+
+def _check_context(whose: str, model: Model, demand: BatchDemand) -> None:
+    context = model.spec.max_position_embeddings
+    if demand.longest_positions >= context:
+        raise InputError(
+            f"{whose}'s context of {context} tokens cannot hold the longest prompt with "
+            "rollout.max_new_tokens."
+        )
+
+
+def _critic_trainer(config: ResolvedConfig, critic: Model, demand: BatchDemand) -> Trainer:
+    """Its schedule begins with its warm-up, and a decay ends with the policy's."""
+    changes = {"optimizer.learning_rate": config.critic.learning_rate}
+    if length := config.optimizer.decay_updates:
+        warmup_updates = config.critic.warmup_steps * config.updates_per_step
+        changes["optimizer.decay_updates"] = length + warmup_updates
+    demand = dataclasses.replace(demand, has_sampling_masks=False)
+    return _trainer(updated(config, changes), critic, demand, frozen=False)
 
 
 def batch_demand(config: Config, spec: ModelSpec, lengths: np.ndarray) -> BatchDemand:

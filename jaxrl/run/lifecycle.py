@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 
+from jaxrl.algorithms.base import Critic
 from jaxrl.checkpoint.faults import DamagedCheckpoint, WriteFailed
+from jaxrl.checkpoint.ref import own_checkpoint_named_by
 from jaxrl.checkpoint.state import RunState
 from jaxrl.config.consistency import check_training
 from jaxrl.config.paths import absolutize_paths
@@ -64,6 +66,7 @@ def _start(
     with contextlib.ExitStack() as stack:
         with hosts.sync_errors():
             summary = workdir.read_summary()
+            _check_critic_path(config, workdir, hosts)
             saved = workdir.read_checkpoint()
             if not (saved or summary):
                 workdir.check_never_saved()
@@ -83,7 +86,8 @@ def _start(
         progress.say(f"using {describe_layout(parts.engine)}")
         has_new_rows = not saved or has_other_data(saved, parts.state)
         _warn_at_start(parts, progress, checks_rows=hosts.is_leader and has_new_rows)
-        stack.callback(parts.engine.trainer.wait_for_compilation)
+        for trainer in parts.engine.trainers:
+            stack.callback(trainer.wait_for_compilation)
         _load(parts, saved, workdir, progress)
         description = describe_run(parts.config, parts.engine)
         workdir.open(saved, description, config.checkpoint)
@@ -103,6 +107,15 @@ def _check_start(config: Config, hosts: HostGroup) -> None:
         check_wandb()
 
 
+def _check_critic_path(config: Config, workdir: Workdir, hosts: HostGroup) -> None:
+    path = resolve(config).critic.path
+    if path and hosts.broadcast(lambda: own_checkpoint_named_by(path, workdir.path)):
+        raise InputError(
+            "critic.path names this run, whose checkpoints come and go, and every resume needs the "
+            "critic's starting model. Export that checkpoint, and name the export."
+        )
+
+
 def _warn_at_start(parts: Parts, progress: Progress, *, checks_rows: bool) -> None:
     config = parts.config
     warnings.warn_of_settings(progress, parts.state.config)
@@ -111,8 +124,13 @@ def _warn_at_start(parts: Parts, progress: Progress, *, checks_rows: bool) -> No
         warnings.warn_of_rows(progress, scorer, "data.train", parts.sources)
         warnings.warn_of_rows(progress, scorer, "data.eval", parts.eval_sets)
     steps_left = parts.collector.last_step(parts.state.step) - parts.state.step
+    critic = parts.state.critic
+    warmup_left = max(0, config.critic.warmup_steps - critic.steps) if critic else 0
+    if 0 < steps_left <= warmup_left:
+        progress.warn("the run will end within critic.warmup_steps, so only the critic will train")
     updates_left = min(
-        steps_left * config.updates_per_step, config.planned_updates(parts.collector.remaining)
+        (steps_left - warmup_left) * config.updates_per_step,
+        config.planned_updates(parts.collector.remaining, warmup_left),
     )
     warnings.warn_of_schedule(progress, config.optimizer, parts.state.trainer.updates, updates_left)
 
@@ -134,8 +152,31 @@ def _load(parts: Parts, saved: RunState | None, workdir: Workdir, progress: Prog
         trainer.load()
     for frozen in engine.algorithm.frozen_models.values():
         frozen.load()
+    critic = engine.algorithm.critic
+    if critic:
+        _load_critic(critic, saved, workdir, progress)
+    elif saved and saved.critic:
+        progress.warn("the run no longer has a critic, so later checkpoints will not hold it")
     if engine.sampler and _can_compile_while_sampling(trainer.model):
         trainer.compile_in_background(engine.algorithm.loss)
+        if critic:
+            critic.trainer.compile_in_background(critic.loss)
+
+
+def _load_critic(
+    critic: Critic, saved: RunState | None, workdir: Workdir, progress: Progress
+) -> None:
+    trainer = critic.trainer
+    if saved and saved.critic:
+        assert trainer.optimizer is not None
+        is_same_optimizer = saved.critic.trainer.optimizer == trainer.optimizer.identity
+        trainer.restore(str(workdir.path), with_optimizer=is_same_optimizer)
+        critic.steps = saved.critic.steps
+        return
+    if saved:
+        progress.warn("the checkpoint has no critic, so a new one starts, with its warm-up")
+    progress.doing(f"loading the critic's {trainer.model.network.size:,} parameters", announce=True)
+    trainer.load()
 
 
 def _can_compile_while_sampling(model: Model) -> bool:
@@ -157,7 +198,7 @@ def _run(
     algorithm = parts.engine.algorithm
     monitor = Monitor(
         config=config,
-        trainers=[trainer, *algorithm.frozen_models.values()],
+        trainers=parts.engine.trainers,
         collector=parts.collector,
         scorer=parts.rewards.scorer or parts.rewards.on_demand,
         reward_names=reward_names(config),
@@ -176,6 +217,7 @@ def _run(
     checkpointer = Checkpointer(
         state=parts.state,
         trainer=trainer,
+        critic=algorithm.critic,
         collector=parts.collector,
         workdir=workdir,
         settings=config.checkpoint,
@@ -223,10 +265,13 @@ def _finish(parts: Parts, step: int, workdir: Workdir, progress: Progress) -> di
     if dropped_rows:
         summary["data/dropped_rows"] = dropped_rows
     workdir.write_summary(summary)
-    if not trained.updates:
+    if parts.config.critic.warmup_steps and not (trained.updates or trained.skipped_updates):
+        progress.warn("only the critic has trained, so the policy's weights have not changed")
+    elif not trained.updates:
+        has_groups = parts.config.rollout.samples_per_prompt > 1
         progress.warn(
             "no update had a usable gradient, so the weights have not changed; "
-            "see reward/uniform_groups and train/grad_norm"
+            f"see reward/{'uniform_groups' if has_groups else 'std'} and train/grad_norm"
         )
     progress.say(f"finished at step {step} ({summary['end_reason']}): {workdir.path}")
     return summary

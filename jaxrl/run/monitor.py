@@ -40,7 +40,7 @@ class Monitor:
         progress: Progress,
         compilations: Compilations,
     ) -> None:
-        """`trainers` are the policy's and then those of the algorithm's frozen models."""
+        """`trainers` are the policy's and then those of the algorithm's other models."""
         self._config = config
         self._trainers = trainers
         self._model = trainers[0].model

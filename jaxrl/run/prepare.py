@@ -6,7 +6,7 @@ import datetime
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jaxrl.checkpoint.state import RunIdentity, RunState, TrainerState
+from jaxrl.checkpoint.state import CriticState, RunIdentity, RunState, TrainerState
 from jaxrl.config.functions import digest_files
 from jaxrl.config.resolve import ResolvedConfig, resolve
 from jaxrl.config.schema import Config
@@ -23,6 +23,7 @@ from jaxrl.run import build
 from jaxrl.run.evaluate import check_best_metric
 from jaxrl.run.evaluators import Evaluator
 from jaxrl.run.resume import check_hosts_agree, check_resume, restore_collector
+from jaxrl.trainer.trainer import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +58,14 @@ def prepare(
     rewards = build.open_rewards(config, stack)
     day = datetime.date.fromisoformat(date)
     # Hosts open each model together, so they must first agree on which models there are.
-    check_hosts_agree(
-        config, {"algorithm.teacher_path": bool(build.teacher_settings(config))}, hosts
-    )
+    has_files = {
+        "algorithm.teacher_path": bool(build.teacher_settings(config)),
+        "critic.path": bool(build.critic_settings(config)),
+    }
+    check_hosts_agree(config, has_files, hosts)
     commit = saved.identity.hub_commit if saved else None
     teacher_commit = saved.identity.teacher_hub_commit if saved else None
+    critic_commit = saved.identity.critic_hub_commit if saved else None
     model = open_model(
         config.model, config.mesh, hosts, seed=config.run.seed, date=day, stored_commit=commit
     )
@@ -69,7 +73,8 @@ def prepare(
     lengths = joined_lengths(sources)
     eval_sets = build.read_eval_sets(config, model)
     model.check_kernels(progress.warn)
-    teacher = build.open_teacher(config, model, teacher_commit, progress.warn)
+    teacher = build.open_other_model(config, model, teacher_commit, progress.warn, is_critic=False)
+    critic = build.open_other_model(config, model, critic_commit, progress.warn, is_critic=True)
 
     source = build.build_prompt_source(config, sources, hosts)
     identity = RunIdentity(
@@ -80,11 +85,12 @@ def prepare(
         # A resume from a copy on disk keeps the commits, for a later one from the hub.
         hub_commit=model.files.hub_commit or commit,
         teacher_hub_commit=(teacher.files.hub_commit if teacher else None) or teacher_commit,
+        critic_hub_commit=(critic.files.hub_commit if critic else None) or critic_commit,
     )
     config = with_decay_length(config, identity.planned_updates)
     collector = Collector(source, config, load_filter(config.rollout.group_filter, hosts), hosts)
     eval_lengths = [held_out.lengths for held_out in eval_sets.values()]
-    engine = build.build_engine(config, model, teacher, lengths, eval_lengths)
+    engine = build.build_engine(config, model, teacher, lengths, eval_lengths, critic=critic)
     rewards_in_training = build.training_rewards(config, rewards, sources)
     build.check_columns(rewards_in_training, "data.train", sources)
     rollout = build.build_rollout(config, model, engine.sampler, rewards_in_training, progress)
@@ -108,20 +114,16 @@ def prepare(
     contents = {
         "model.path": model.fingerprint,
         "algorithm.teacher_path": teacher and teacher.fingerprint,
+        "critic.path": critic and critic.fingerprint,
         "data.train": identity.data_fingerprint,
         "data.eval": fingerprint(eval_sets),
     }
     check_hosts_agree(config, contents, hosts)
     scorers = config.scorers if rewards.scorer or rewards.agent else ()
-    assert engine.trainer.optimizer is not None
     state = RunState(
         step=saved.step if saved else 0,
-        trainer=TrainerState(
-            updates=saved.trainer.updates if saved else 0,
-            skipped_updates=saved.trainer.skipped_updates if saved else 0,
-            optimizer=engine.trainer.optimizer.identity,
-            model=model.fingerprint,
-        ),
+        trainer=_trainer_state(engine.trainer, saved.trainer if saved else None),
+        critic=_critic_state(engine, saved.critic if saved else None),
         config=given,
         identity=identity,
         scoring_digest=hosts.broadcast(
@@ -154,6 +156,24 @@ def prepare(
     )
 
 
+def _trainer_state(trainer: Trainer, saved: TrainerState | None) -> TrainerState:
+    assert trainer.optimizer is not None
+    return TrainerState(
+        updates=saved.updates if saved else 0,
+        skipped_updates=saved.skipped_updates if saved else 0,
+        optimizer=trainer.optimizer.identity,
+        model=trainer.model.fingerprint,
+    )
+
+
+def _critic_state(engine: build.Engine, saved: CriticState | None) -> CriticState | None:
+    critic = engine.algorithm.critic
+    if critic is None:
+        return None
+    trainer = _trainer_state(critic.trainer, saved.trainer if saved else None)
+    return CriticState(trainer=trainer, steps=saved.steps if saved else 0)
+
+
 def with_decay_length(config: ResolvedConfig, planned_updates: int) -> ResolvedConfig:
     """By default the learning rate decays over the run as it was planned when it first started."""
     optimizer = config.optimizer
@@ -169,4 +189,4 @@ def _planned(config: Config, source: PromptSource) -> int:
     groups = source.remaining
     if config.run.max_steps:
         groups = min(groups, config.run.max_steps * config.rollout.prompts_per_step)
-    return config.planned_updates(groups)
+    return config.planned_updates(groups, config.critic.warmup_steps)

@@ -82,6 +82,10 @@ def check_resume(saved: RunState, now: RunState) -> list[str]:
             "algorithm.teacher_path holds another model than before; to go on with that one, or "
             "with the old, name it by another path, such as WORKDIR/checkpoints/STEP"
         )
+    critics = [state.critic.trainer.model for state in (saved, now) if state.critic]
+    if len(critics) == 2 and critics[0] != critics[1] and not differences:
+        change = changes.get("critic.path", "critic.path")
+        refused.append(f"{change} holds another model than the one that the critic started from")
     if has_other_data(saved, now) and not now.config.data.allow_change:
         rows = f"{saved.identity.data_rows} rows -> {now.identity.data_rows}"
         refused.append(

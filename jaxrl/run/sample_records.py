@@ -35,6 +35,9 @@ def sample_record(draw: Draw, trajectory: Trajectory) -> dict[str, Any]:
     }
     if draw.is_eval:
         record["correct"] = score.correct
+    for name in ("values", "advantages"):  # A critic gives each token its own.
+        if name in trajectory.fields:
+            record[name] = trajectory.fields[name].tolist()
     turns = trajectory.turns
     if trajectory.is_episode:
         record["prompt_tokens"] = turns[0].prompt_tokens if turns else []

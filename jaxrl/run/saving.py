@@ -2,12 +2,14 @@
 
 import dataclasses
 import time
+from typing import Any
 
+from jaxrl.algorithms.base import Critic
 from jaxrl.checkpoint import format_v1
 from jaxrl.checkpoint.carried_arrays import CarriedArrays
 from jaxrl.checkpoint.checksums import checksums
 from jaxrl.checkpoint.faults import WriteFailed
-from jaxrl.checkpoint.state import RunState
+from jaxrl.checkpoint.state import CriticState, RunState, TrainerState
 from jaxrl.config.schema import CheckpointConfig
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import Interrupted, SharedRunError
@@ -26,6 +28,7 @@ class Checkpointer:
         *,
         state: RunState,
         trainer: Trainer,
+        critic: Critic | None,
         collector: Collector,
         workdir: Workdir,
         settings: CheckpointConfig,
@@ -34,6 +37,7 @@ class Checkpointer:
     ) -> None:
         self.state = state
         self._trainer = trainer
+        self._critic = critic
         self._collector = collector
         self._collector_state = collector.state
         self._workdir = workdir
@@ -41,19 +45,23 @@ class Checkpointer:
         self._progress = progress
         self._hosts = hosts
         self._saved_at = time.monotonic()
-        checksums(checkpoint_items(trainer.load(), trainer.model))  # No later step then compiles.
+        checksums(self._items())  # No later step then compiles.
 
     def mark_step_end(self, step: int) -> None:
         """Note that `step` has ended."""
-        trained = self._trainer.load()
-        counters = dataclasses.replace(
-            self.state.trainer, updates=trained.updates, skipped_updates=trained.skipped_updates
-        )
-        self.state = dataclasses.replace(self.state, step=step, trainer=counters)
+        policy = _with_counters(self.state.trainer, self._trainer)
+        critic = self.state.critic
+        if critic and self._critic:
+            counters = _with_counters(critic.trainer, self._critic.trainer)
+            critic = CriticState(trainer=counters, steps=self._critic.steps)
+        self.state = dataclasses.replace(self.state, step=step, trainer=policy, critic=critic)
         self._collector_state = self._collector.state
 
     def can_save(self) -> bool:
-        """Whether the parameters are still those of the last step's end."""
+        """Whether the parameters, a critic's too, are still those of the last step's end."""
+        critic = self.state.critic
+        if critic and self._critic and self._critic.trainer.version != critic.trainer.updates:
+            return False
         return self._trainer.version == self.state.trainer.updates
 
     def save_if_due(self) -> None:
@@ -72,8 +80,7 @@ class Checkpointer:
         arrays = CarriedArrays()
         collector = format_v1.encode_collector(self._collector_state, arrays)
         state = dataclasses.replace(self.state, collector=collector, carried_arrays=arrays.joined())
-        items = checkpoint_items(self._trainer.load(), self._trainer.model)
-        self._workdir.save_checkpoint(state, items)
+        self._workdir.save_checkpoint(state, self._items())
         self._saved_at = time.monotonic()
 
     def save_before_stopping(
@@ -91,7 +98,18 @@ class Checkpointer:
                 raise
             raise WriteFailed(f"{cause}\n{failure}") from failure
 
+    def _items(self) -> dict[str, Any]:
+        items = checkpoint_items(self._trainer.load(), self._trainer.model)
+        if self._critic:
+            items |= checkpoint_items(self._critic.trainer.load(), self._critic.trainer.model)
+        return items
+
     def _is_time(self) -> bool:
         """The hosts' clocks differ, so they decide together."""
         seconds = self._settings.every_seconds
         return seconds is not None and self._hosts.any(time.monotonic() - self._saved_at >= seconds)
+
+
+def _with_counters(state: TrainerState, trainer: Trainer) -> TrainerState:
+    now = trainer.load()
+    return dataclasses.replace(state, updates=now.updates, skipped_updates=now.skipped_updates)

@@ -18,13 +18,14 @@ from jaxrl.trainer.operations import TrainerOperations
 from jaxrl.trainer.routes import RouteCounts
 from jaxrl.trainer.scanning import LayerScan
 from jaxrl.trainer.sizes import BatchShape
+from jaxrl.trainer.values import sharded_values
 
 
 class _Result(NamedTuple):
     """What a forward pass gives."""
 
     logprobs: PerToken
-    """The log-probability of each prediction's target. Padding has 0, as in `entropy`."""
+    """The log-probability of each prediction's target, or a value head's value. Padding has 0."""
     entropy: PerToken
     own_routes: AllRoutes | None
     handed_on: Params
@@ -147,6 +148,14 @@ class TrainerPrograms:
             remat=self._remat,
             scan=scan if shape.scan_layers else None,
         )
+        if transformer.score is not None:
+            values = sharded_values(self._mesh, output.hidden, transformer.score, batch.predictions)
+            return _Result(
+                logprobs=values,
+                entropy=jnp.zeros_like(values),
+                own_routes=output.routes,
+                handed_on=scan.handed_on,
+            )
         logprobs, entropy = sharded_logprobs(
             self._mesh,
             self._distribution,

@@ -27,15 +27,10 @@ Fields = Mapping[str, Array]
 Metrics = dict[str, Array]
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
-class Outputs:
-    """What the model predicts in a micro-batch, in which many sequences lie side by side."""
+class _Sequences:
+    """The tokens of a micro-batch, in which many sequences lie side by side."""
 
-    logprobs: PerToken
-    """The log-probability of each token, given all the tokens before it and any sampling mask."""
-    entropy: PerToken
-    """The entropy of the distribution that the token was predicted by."""
     segment: Int[Array, "rows tokens"]
     loss_mask: Bool[Array, "rows tokens"]
 
@@ -50,12 +45,32 @@ class Outputs:
 
     def sequence_mean(self, values: PerToken) -> PerToken:
         """Like `sequence_sum`, divided by the number of those tokens."""
-        lengths = self.sequence_sum(jnp.ones_like(self.logprobs))
+        lengths = self.sequence_sum(jnp.ones_like(self.segment, jnp.float32))
         return self.sequence_sum(values) / jnp.maximum(lengths, 1)
 
 
-LossFunction = Callable[[Outputs, Fields], PerToken | tuple[PerToken, Metrics]]
-"""Gives each token's loss, and may also give a dict of other per-token values to report."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Outputs(_Sequences):
+    """What a language model predicts in a micro-batch."""
+
+    logprobs: PerToken
+    """The log-probability of each token, given all the tokens before it and any sampling mask."""
+    entropy: PerToken
+    """The entropy of the distribution that the token was predicted by."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class ValueOutputs(_Sequences):
+    """What a model with a value head predicts in a micro-batch."""
+
+    values: PerToken
+    """For each token, the value of all the tokens before it."""
+
+
+LossFunction = Callable[[Any, Fields], PerToken | tuple[PerToken, Metrics]]
+"""Gives each token's loss from `Outputs` or `ValueOutputs`, and may also give a dict to report."""
 
 
 class StaticLoss(abc.ABC):
@@ -67,13 +82,14 @@ class StaticLoss(abc.ABC):
         """The fields that it reads. With them it can be compiled before there is any sequence."""
 
     @abc.abstractmethod
-    def __call__(self, outputs: Outputs, fields: Fields) -> tuple[PerToken, Metrics]: ...
+    def __call__(self, outputs: Any, fields: Fields) -> tuple[PerToken, Metrics]: ...
 
 
 class LossInputs(NamedTuple):
     """All the arrays that a loss may read."""
 
     logprobs: Any
+    """Or the values, if the model has a value head."""
     entropy: Any
     segment: Any
     loss_mask: Any
@@ -105,12 +121,17 @@ class TracedLoss:
 
 
 def trace_loss(
-    loss_fn: LossFunction, batch_shape: tuple[int, int], types: Mapping[str, FieldType]
+    loss_fn: LossFunction,
+    batch_shape: tuple[int, int],
+    types: Mapping[str, FieldType],
+    *,
+    of_values: bool = False,
 ) -> TracedLoss:
+    """`of_values` says that the loss gets `ValueOutputs`."""
     if not _takes_two_arguments(loss_fn):
         raise InputError(f"The loss must be a function of (outputs, fields), not {loss_fn!r:.60}.")
     trace = _trace_once if isinstance(loss_fn, StaticLoss) else _trace
-    return trace(loss_fn, batch_shape, tuple(sorted(types.items())))
+    return trace(loss_fn, batch_shape, tuple(sorted(types.items())), of_values)
 
 
 def merge_metrics(parts: list[dict[str, Any]]) -> dict[str, float]:
@@ -136,12 +157,16 @@ def _is_maximum(name: str) -> bool:
 
 
 def _trace(
-    loss_fn: LossFunction, batch_shape: tuple[int, int], types: tuple[tuple[str, FieldType], ...]
+    loss_fn: LossFunction,
+    batch_shape: tuple[int, int],
+    types: tuple[tuple[str, FieldType], ...],
+    of_values: bool,
 ) -> TracedLoss:
     read: set[str] = set()
+    evaluate = functools.partial(_evaluate, loss_fn, of_values)
     inputs = _abstract_inputs(batch_shape, dict(types))
     traced, result = jax.make_jaxpr(
-        functools.partial(_evaluate, loss_fn, note_read=read.add), return_shape=True
+        functools.partial(evaluate, note_read=read.add), return_shape=True
     )(inputs)
     used_types = tuple((name, kind) for name, kind in types if name in read)
     jaxpr = traced.jaxpr
@@ -150,7 +175,7 @@ def _trace(
 
     constants: list[Any] = []
     if isinstance(loss_fn, StaticLoss):
-        computation = _Computation(key=loss_fn, function=lambda _, x: _evaluate(loss_fn, x))
+        computation = _Computation(key=loss_fn, function=lambda _, x: evaluate(x))
     else:
         jaxpr, constants = _hoist_constants(traced)
 
@@ -229,12 +254,17 @@ class _WatchedFields(Mapping[str, Array]):
 
 
 def _evaluate(
-    loss_fn: LossFunction, inputs: LossInputs, note_read: Callable[[str], None] = lambda _: None
+    loss_fn: LossFunction,
+    of_values: bool,
+    inputs: LossInputs,
+    note_read: Callable[[str], None] = lambda _: None,
 ) -> Metrics:
     mask = inputs.loss_mask
-    outputs = Outputs(
+    outputs: _Sequences = Outputs(
         logprobs=inputs.logprobs, entropy=inputs.entropy, segment=inputs.segment, loss_mask=mask
     )
+    if of_values:
+        outputs = ValueOutputs(values=inputs.logprobs, segment=inputs.segment, loss_mask=mask)
     returned = loss_fn(outputs, _WatchedFields(inputs.fields, note_read))
     is_pair = isinstance(returned, tuple) and len(returned) == 2
     losses, metrics = returned if is_pair else (returned, {})
@@ -244,8 +274,9 @@ def _evaluate(
     for name, values in {"loss": losses, **metrics}.items():
         if getattr(values, "shape", None) != mask.shape:
             found = f"the shape {values.shape}" if hasattr(values, "shape") else f"{values!r:.60}"
+            model = "outputs.values" if of_values else "outputs.logprobs"
             raise InputError(
-                f"The loss function must give a {name} for each token, shaped as outputs.logprobs "
+                f"The loss function must give a {name} for each token, shaped as {model} "
                 f"is, and not {found}. The trainer takes the sum."
             )
         reduce, neutral = (jnp.max, -jnp.inf) if _is_maximum(name) else (jnp.sum, 0)

@@ -11,6 +11,7 @@ from jaxrl.distributed.mesh import batch_sharding, batch_shards, put_batch
 from jaxrl.models.model import Model
 from jaxrl.trainer.batch import MicroBatch, Place, empty_batch, micro_batches
 from jaxrl.trainer.forest import Forest
+from jaxrl.trainer.loss import LossFunction, TracedLoss, trace_loss
 from jaxrl.trainer.mask_writer import MaskWriter, with_bitmaps
 from jaxrl.trainer.packing import pack
 from jaxrl.trainer.routes import route_type
@@ -89,9 +90,12 @@ class PackedSequences:
         return results
 
 
-def loss_shape(model: Model, shape: BatchShape) -> tuple[int, int]:
-    """The shape of the arrays that a loss sees: the shards, and the predictions of each."""
-    return batch_shards(model.mesh), shape.tokens
+def trace_for_model(
+    model: Model, loss_fn: LossFunction, shape: BatchShape, types: Mapping[str, FieldType]
+) -> TracedLoss:
+    """Trace a loss on the arrays that it will see: the shards, and the predictions of each."""
+    loss_shape = (batch_shards(model.mesh), shape.tokens)
+    return trace_loss(loss_fn, loss_shape, types, of_values=model.spec.has_value_head)
 
 
 def abstract_batch(model: Model, shape: BatchShape, types: Mapping[str, FieldType]) -> MicroBatch:

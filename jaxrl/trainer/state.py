@@ -31,11 +31,19 @@ def starting_state(model: Model, optimizer: Optimizer | None) -> TrainState:
     return TrainState(params=params, optimizer_state=optimizer and optimizer.init(trained))
 
 
+def item_names(model: Model) -> tuple[str, str]:
+    """The items of the parameters and the optimizer's state. A critic's lie beside a policy's."""
+    if model.spec.has_value_head:
+        return format_v1.CRITIC_PARAMS_ITEM, format_v1.CRITIC_OPTIMIZER_ITEM
+    return format_v1.PARAMS_ITEM, format_v1.OPTIMIZER_ITEM
+
+
 def checkpoint_items(state: TrainState, model: Model) -> dict[str, Any]:
     """The arrays that a checkpoint holds, by item. A frozen base is not among them."""
-    items = {format_v1.PARAMS_ITEM: model.network.only_trained(state.params)}
+    params_item, optimizer_item = item_names(model)
+    items = {params_item: model.network.only_trained(state.params)}
     if state.optimizer_state:
-        items[format_v1.OPTIMIZER_ITEM] = state.optimizer_state
+        items[optimizer_item] = state.optimizer_state
     return items
 
 
@@ -71,7 +79,12 @@ def find_state(
         stored = read_state(folder)
         if stored is None:
             raise InputError(f"There is no checkpoint in {folder}.")
-        return stored.step, format_v1.decode_trainer(stored.content)
+        if not (model.spec.has_value_head and format_v1.is_run(stored.content)):
+            return stored.step, format_v1.decode_trainer(stored.content)
+        critic = format_v1.decode_critic(stored.content)
+        if critic is None:
+            raise InputError(f"The run in {folder} has no critic.")
+        return stored.step, critic.trainer
 
     number, stored = model.hosts.broadcast(read)
     differences = model_differences(stored.model, model.fingerprint)
@@ -95,12 +108,13 @@ def restore_state(
     with_optimizer: bool,
 ) -> TrainState:
     """Read the arrays of the checkpoint that `find_state` has found."""
-    wanted = {format_v1.PARAMS_ITEM: model.abstract_trained}
+    params_item, optimizer_item = item_names(model)
+    wanted = {params_item: model.abstract_trained}
     if optimizer and with_optimizer and optimizer.abstract_state:
-        wanted[format_v1.OPTIMIZER_ITEM] = optimizer.abstract_state
+        wanted[optimizer_item] = optimizer.abstract_state
     items = restore_items(folder, number, wanted)
-    trained = items[format_v1.PARAMS_ITEM]
-    optimizer_state = items.get(format_v1.OPTIMIZER_ITEM)
+    trained = items[params_item]
+    optimizer_state = items.get(optimizer_item)
     if optimizer and optimizer_state is None:
         optimizer_state = optimizer.init(trained)
     return TrainState(

@@ -24,10 +24,10 @@ from jaxrl.models.network import Params
 from jaxrl.storage.paths import locate_workdir
 from jaxrl.trainer.batch import MicroBatch
 from jaxrl.trainer.forward import TrainerPrograms
-from jaxrl.trainer.loss import LossFunction, StaticLoss, merge_metrics, trace_loss
+from jaxrl.trainer.loss import LossFunction, StaticLoss, merge_metrics
 from jaxrl.trainer.mask_writer import MaskWriter, with_bitmaps
 from jaxrl.trainer.optimizer import Optimizer, scheduled_rate
-from jaxrl.trainer.passes import PackedSequences, abstract_batch, loss_shape
+from jaxrl.trainer.passes import PackedSequences, abstract_batch, trace_for_model
 from jaxrl.trainer.routes import route_metrics
 from jaxrl.trainer.sequence import TrainSequence, check_sequences, field_types
 from jaxrl.trainer.sizes import BatchDemand, BatchShape, BatchSizer
@@ -99,6 +99,7 @@ class Trainer:
     ) -> list[np.ndarray]:
         """The log-probability of each sequence's `tokens`, or 0 where its `loss_mask` is false.
 
+        A model with a value head gives, for each token, the value of all that comes before it.
         Other `params` may stand in for the trainer's own.
         """
         checked = check_sequences(self.model, sequences)
@@ -125,6 +126,8 @@ class Trainer:
         For a mixture of experts it has `moe/load_max` and `moe/route_mismatch`.
         """
         self._require_optimizer("forward_backward")
+        if return_logprobs and self.model.spec.has_value_head:
+            raise InputError("A model with a value head has no logprobs; forward gives its values.")
         checked = check_sequences(self.model, sequences)
         params = self.params
         self.wait_for_compilation()
@@ -133,7 +136,7 @@ class Trainer:
             zeros = [np.zeros(len(sequence.tokens), np.float32) for sequence in checked]
             return {"loss": 0.0} | ({"logprobs": zeros} if return_logprobs else {})
         packed = PackedSequences(self.model, checked, self.sizer)
-        loss = trace_loss(loss_fn, loss_shape(self.model, packed.shape), field_types(checked))
+        loss = trace_for_model(self.model, loss_fn, packed.shape, field_types(checked))
         if self._gradients is None:
             self.model.make_room()
             self._gradients = self._programs.zero_gradients()
@@ -203,7 +206,10 @@ class Trainer:
         save_state(locate_workdir(folder), self.load(), self.model, optimizer)
 
     def restore(self, folder: str | os.PathLike[str], *, with_optimizer: bool = True) -> None:
-        """Go on from what `save` wrote, or from the newest checkpoint in a run's workdir."""
+        """Go on from what `save` wrote, or from the newest checkpoint in a run's workdir.
+
+        Of a run, a model with a value head gets the critic, and any other the policy.
+        """
         path = locate_workdir(folder)
         number, stored = find_state(path, self.model, self.optimizer if with_optimizer else None)
         # There may be no room for two states, so the present one goes before the next is read.
@@ -242,7 +248,7 @@ class Trainer:
             batch = with_bitmaps(abstract_batch(self.model, shape, {}), bitmaps)
             return programs | {"forward": Program(self._programs.logprobs, (shape, params, batch))}
         optimizer = self._require_optimizer("an update")
-        traced = trace_loss(loss, loss_shape(self.model, shape), loss.field_types)
+        traced = trace_for_model(self.model, loss, shape, loss.field_types)
         batch = with_bitmaps(abstract_batch(self.model, shape, dict(traced.used_types)), bitmaps)
         trained = self.model.abstract_trained
         state = optimizer.abstract_state

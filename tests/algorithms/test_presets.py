@@ -30,7 +30,7 @@ def z_scores(rewards):
     return (centred / rewards.std(1, keepdims=True))[..., None]
 
 
-def ppo(ratio, advantage, low, high):
+def clipped(ratio, advantage, low, high):
     return jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - low, 1 + high) * advantage)
 
 
@@ -42,21 +42,23 @@ SHAPED = REWARDS + np.where(LENGTHS > 8, (8 - LENGTHS) / 2, 0)
 
 
 def grpo(new, old, _):
-    return ((ppo(jnp.exp(new - old), z_scores(REWARDS), 0.2, 0.2) * MASK).sum(-1) / LENGTHS).mean()
+    return (
+        (clipped(jnp.exp(new - old), z_scores(REWARDS), 0.2, 0.2) * MASK).sum(-1) / LENGTHS
+    ).mean()
 
 
 def dr_grpo(new, old, _):
     advantage = (REWARDS - REWARDS.mean(1, keepdims=True))[..., None]
-    return (ppo(jnp.exp(new - old), advantage, 0.2, 0.2) * MASK).sum(-1).mean() / LIMIT
+    return (clipped(jnp.exp(new - old), advantage, 0.2, 0.2) * MASK).sum(-1).mean() / LIMIT
 
 
 def dapo(new, old, _):
-    return per_token(ppo(jnp.exp(new - old), z_scores(SHAPED), 0.2, 0.28))
+    return per_token(clipped(jnp.exp(new - old), z_scores(SHAPED), 0.2, 0.28))
 
 
 def gspo(new, old, _):
     ratio = jnp.exp(((new - old) * MASK).sum(-1) / LENGTHS)
-    return ppo(ratio, z_scores(REWARDS)[..., 0], 3e-4, 4e-4).mean()
+    return clipped(ratio, z_scores(REWARDS)[..., 0], 3e-4, 4e-4).mean()
 
 
 def rloo(new, old, _):
@@ -71,7 +73,12 @@ def cispo(new, old, _):
 def reinforce_pp(new, old, _):
     returns = np.broadcast_to(REWARDS[..., None], MASK.shape)
     advantage = (returns - returns[MASK].mean()) / returns[MASK].std()
-    return per_token(ppo(jnp.exp(new - old), advantage, 0.2, 0.2))
+    return per_token(clipped(jnp.exp(new - old), advantage, 0.2, 0.2))
+
+
+def ppo(new, old, _):
+    """A new critic's values are all 0. `test_ppo.py` has one that has learned."""
+    return reinforce_pp(new, old, _)
 
 
 def sft(new, old, _):
@@ -79,7 +86,7 @@ def sft(new, old, _):
 
 
 def distill(new, old, teacher):
-    return per_token(ppo(jnp.exp(new - old), teacher - old, 0.2, 0.2))
+    return per_token(clipped(jnp.exp(new - old), teacher - old, 0.2, 0.2))
 
 
 @functools.cache

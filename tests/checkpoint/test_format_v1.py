@@ -36,6 +36,11 @@ ADDED_SETTINGS = [
     "eval.top_k",
     "eval.top_p",
     "reward.by_source",
+    "algorithm.gae_lambda",
+    "algorithm.gamma",
+    "critic.learning_rate",
+    "critic.path",
+    "critic.warmup_steps",
     "mesh.expert",
     "mesh.sequence",
     "model.chat_template",
@@ -119,7 +124,7 @@ def test_a_run_writes_the_keys_of_the_stored_checkpoints(tmp_path, monkeypatch, 
     own = {"iterator": {"next_index": 0}, "skipped": 0, "credit": "0"}
     source = {"prompt_source": {"next_index": 0, "skipped": 0, "sources": {"": own}}}
     source = key_paths([{"collector": source}])
-    added = {f"[].config.{name}" for name in ADDED_SETTINGS}
+    added = {f"[].config.{name}" for name in [*ADDED_SETTINGS, "critic"]}
     if states[0]["config"]["rollout"]["agent"]:
         added.add("[].agent_rewards")
     if "[].collector.running[].draw_index" in paths(old_states):
@@ -156,6 +161,7 @@ def test_a_stored_state_is_written_again_as_it_was_read(kind):
     for name in ADDED_SETTINGS:
         section, _, setting = name.partition(".")
         del written["config"][section][setting]
+    assert written["config"].pop("critic") == {}
     assert written == stored
 
 

@@ -17,6 +17,8 @@ from tests.helpers import ROOT
     [
         ({"optimizer.learning_rat": 1}, "Did you mean optimizer.learning_rate"),
         ({"run.learning_rate": 1}, "Did you mean optimizer.learning_rate"),
+        ({"critc.learning_rate": 1}, "Did you mean critic.learning_rate"),
+        ({"optimizer.warmup_steps": 1}, "Did you mean optimizer.warmup_updates"),
         ({"rolout.top_k": 1}, "Did you mean rollout.top_k"),
         ({"run": 1}, "run is a section"),
         ({"run.max_steps": 2.5}, "run.max_steps must be an integer"),

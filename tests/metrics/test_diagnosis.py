@@ -5,7 +5,7 @@ import weakref
 import pytest
 
 from jaxrl.config.parse import flatten, parse
-from jaxrl.metrics.diagnosis import COLLAPSED, SOLVED, TRUNCATED, UNIFORM, Diagnosis
+from jaxrl.metrics.diagnosis import COLLAPSED, CONSTANT, SOLVED, TRUNCATED, UNIFORM, Diagnosis
 
 HEALTHY = {
     "reward/mean": 0.4,
@@ -68,6 +68,21 @@ def test_uniform_groups_matter_only_where_they_give_no_gradient():
     assert first_steps([ALL_WRONG | CUT_OFF] * 30, advantage="zero") == {}
 
 
+def test_groups_of_one_are_judged_by_the_rewards_of_whole_steps():
+    alone = {"reward/uniform_groups": math.nan}  # as if it were absent
+    wrong = ALL_WRONG | alone
+    right = wrong | {"reward/mean": 1, "reward/pass@1": 1}
+    assert first_steps([alone] * 9, advantage="gae") == {}
+    assert first_steps([wrong] * 9, advantage="gae") == {CONSTANT: 5}
+    assert first_steps([right] * 9, advantage="gae") == {SOLVED: 5}
+    assert first_steps([wrong, right] * 9, advantage="gae") == {}  # one sample in each step
+
+
+def test_no_reward_is_expected_to_rise_while_a_critic_warms_up():
+    warming_up = [CUT_OFF | {"critic/warming_up": 1}] * 30
+    assert first_steps(warming_up + [CUT_OFF] * 30, advantage="gae") == {TRUNCATED: 50}
+
+
 def test_absent_metrics_are_no_alarm():
     diagnosis = Diagnosis("float32", "group_std")
     assert not any(diagnosis.observe({"train/loss": 1.0}) for _ in range(30))
@@ -86,6 +101,7 @@ def test_every_message_names_real_settings():
     for message in (
         SOLVED,
         UNIFORM,
+        CONSTANT,
         TRUNCATED,
         COLLAPSED,
         *first_steps([{"train/logprob_gap_max": 1}]),

@@ -73,7 +73,7 @@ def test_a_teacher_that_cannot_serve_is_refused_by_name(train, tmp_path):
     other = model_with(tmp_path / "other", vocab_size=15)
     (other / "added_tokens.json").write_text('{"<new>": 14}')
     for path, message in [
-        (other, "its tokenizer has 15 ids, and the student's 14"),
+        (other, "its tokenizer has 15 ids, and the policy's 14"),
         (tmp_path / "absent", ".*absent is not a folder"),
         ("example:reverse", ".*has neither model.safetensors"),
     ]:

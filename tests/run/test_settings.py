@@ -98,6 +98,12 @@ def starting_params(changes, _):
         return {name: np.asarray(param).tobytes() for name, param in params.items()}
 
 
+def starting_critic(changes, _):
+    with built(changes) as parts:
+        params = parts.engine.algorithm.critic.trainer.params
+        return {name: np.asarray(param).tobytes() for name, param in params.items()}
+
+
 def noise(abstract, seed=0):
     generator = np.random.default_rng(seed)
     return {name: generator.normal(0, 0.3, x.shape).astype(x.dtype) for name, x in abstract.items()}
@@ -211,6 +217,7 @@ AGENT = CHAT | agent("talk") | {"rollout__max_context_tokens": 96, "run__max_ste
 LORA = {"model__lora_rank": 2}
 TEACHER = {"algorithm__name": "distill", "algorithm__teacher_path": "files/weights"}
 PAIRS = {"algorithm__name": "dpo", "data__train": "files/pairs.jsonl"}
+PPO = {"algorithm__name": "ppo"}
 
 CASES = {
     "run.seed": Case(fake_run, 1, RUN),
@@ -293,6 +300,11 @@ CASES = {
     "algorithm.teacher_path": Case(losses, "files/weights"),
     "algorithm.teacher_weight": Case(losses, 2, TEACHER),
     "algorithm.dpo_beta": Case(fake_run, 0.5, PAIRS),
+    "algorithm.gamma": Case(fake_run, 0.5, PPO),
+    "algorithm.gae_lambda": Case(fake_run, 0.5, PPO),
+    "critic.path": Case(starting_critic, "files/weights", PPO),
+    "critic.learning_rate": Case(fake_run, 0.5, PPO),
+    "critic.warmup_steps": Case(fake_run, 1, PPO),
     "optimizer.function": Case(updated_params, "optax:sgd"),
     "optimizer.beta1": Case(updated_params, 0.1),
     "optimizer.beta2": Case(updated_params, 0.1),

@@ -56,6 +56,8 @@ def export_model(
     """Write the folder whole or not at all. All hosts call this, and the leader writes."""
     if dtype not in DTYPES:
         raise InputError(f"An export's dtype must be {' or '.join(DTYPES)}, not {dtype!r}.")
+    if model.network.value_head:
+        raise InputError("A model with a value head cannot be exported; use Trainer.save.")
     if as_adapter and not model.network.lora:
         raise InputError("The model has no adapter to export, as its lora_rank is 0.")
 

@@ -215,4 +215,12 @@ def base_tensors(folder: Location, model: Network) -> TensorFiles:
             tensor.numpy_type()  # An export must be able to copy it.
         elif not name.endswith(".rotary_emb.inv_freq"):  # Old files store these derived numbers.
             named.append((name, tensor))
-    return TensorFiles(folder, named, {name: model.param_specs[name].shape for name in model.base})
+    shapes = {name: model.param_specs[name].shape for name in model.base}
+    if model.value_head:
+        # A language model's files have an output head, and a reward model's a value head. The first
+        # is never loaded, but counts in the fingerprint, which is so that of the language model.
+        optional = {name: model.param_specs[name].shape for name in model.value_head}
+        if not model.spec.tie_word_embeddings:
+            optional[HEAD] = shapes[EMBEDDING]
+        shapes |= {name: optional[name] for name, _ in named if name in optional}
+    return TensorFiles(folder, named, shapes)
