@@ -39,7 +39,7 @@ def test_the_page_leads_from_rows_to_an_export_of_the_best_step(tmp_path):
     for name in ("reverse_test", "largest_test"):
         before, after = (each[f"eval/{name}/accuracy"] for each in (run.evaluations[0], best))
         print(f"{name}: {before:.1%} after SFT, {after:.1%} at step {best['step']}")
-        assert after >= max(0.8, before + 0.1)
+        assert after > max(0.85, before)
     assert run.summary["source/reverse/drawn"] == 3 * run.summary["source/largest/drawn"]
     assert run.metrics[-1]["reward/places/has_three_digits"] > 0.5
     assert [json.loads(line)["step"] for line in printed if line[:1] == "{"] == [best["step"]]
