@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrl.checkpoint import format_v1
 from jaxrl.checkpoint.manager import CheckpointManager, read_state, restore_items
-from jaxrl.checkpoint.state import TrainerState, model_differences
+from jaxrl.checkpoint.state import PARTS, TrainerState, model_differences
 from jaxrl.errors import InputError
 from jaxrl.models.model import Model
 from jaxrl.models.network import Params
@@ -32,7 +32,7 @@ def starting_state(model: Model, optimizer: Optimizer | None) -> TrainState:
 
 
 def item_names(model: Model) -> tuple[str, str]:
-    """The items of the parameters and the optimizer's state. A critic's lie beside a policy's."""
+    """The items of the parameters and the optimizer's state. A run may hold a critic's too."""
     if model.spec.has_value_head:
         return format_v1.CRITIC_PARAMS_ITEM, format_v1.CRITIC_OPTIMIZER_ITEM
     return format_v1.PARAMS_ITEM, format_v1.OPTIMIZER_ITEM
@@ -56,6 +56,8 @@ def save_state(folder: Location, state: TrainState, model: Model, optimizer: Opt
             is_run = (folder / "config.json").is_file() and (folder / "metrics.jsonl").is_file()
         if is_run or (stored and format_v1.is_run(stored.content)):
             raise InputError(f"{folder} is the workdir of a run; save to another folder.")
+        if stored:
+            _check_same_head(folder, format_v1.decode_trainer(stored.content), model)
         return stored.step + 1 if stored else 0
 
     number = model.hosts.broadcast(next_number)
@@ -87,6 +89,7 @@ def find_state(
         return stored.step, critic.trainer
 
     number, stored = model.hosts.broadcast(read)
+    _check_same_head(folder, stored, model)
     differences = model_differences(stored.model, model.fingerprint)
     if differences:
         raise InputError(f"{folder} holds another model:\n  " + "\n  ".join(differences))
@@ -123,3 +126,13 @@ def restore_state(
         updates=stored.updates,
         skipped_updates=stored.skipped_updates,
     )
+
+
+def _check_same_head(folder: Location, stored: TrainerState, model: Model) -> None:
+    """A policy and its critic are trained side by side, and one's save would delete the other's."""
+    is_critic = stored.model.get(PARTS, {}).get("has_value_head", False)
+    if is_critic != model.spec.has_value_head:
+        raise InputError(
+            f"{folder} holds the save of a {'critic' if is_critic else 'policy'}. "
+            "A policy and a critic each need a folder of their own."
+        )

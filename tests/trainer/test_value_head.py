@@ -170,8 +170,18 @@ def test_a_users_critic_learns_shares_prefixes_and_is_saved_and_restored(tmp_pat
     restored = jaxrl.Trainer(model)
     restored.restore(tmp_path)
     np.testing.assert_array_equal(restored.forward(sequences), values)
-    with pytest.raises(jaxrl.InputError, match="other has_value_head"):
-        jaxrl.Trainer(support.load()).restore(tmp_path)
+
+
+@pytest.mark.parametrize(("first", "second"), [("policy", "critic"), ("critic", "policy")])
+def test_a_policy_and_a_critic_do_not_take_each_others_save(tmp_path, first, second):
+    model = support.load(lora_rank=2)
+    trainers = {"policy": jaxrl.Trainer(model), "critic": jaxrl.Trainer(model.with_value_head())}
+    trainers[first].save(tmp_path)
+    for call in (trainers[second].save, trainers[second].restore):
+        with pytest.raises(jaxrl.InputError, match=f"holds the save of a {first}"):
+            call(tmp_path)
+    trainers[first].restore(tmp_path)
+    trainers[first].save(tmp_path)
 
 
 def test_what_only_one_kind_of_model_has_is_refused_for_the_other(tmp_path):
