@@ -108,8 +108,9 @@ def _check_start(config: Config, hosts: HostGroup) -> None:
 
 
 def _check_critic_path(config: Config, workdir: Workdir, hosts: HostGroup) -> None:
+    """A host without a path takes part too, as the hosts have yet to compare their settings."""
     path = resolve(config).critic.path
-    if path and hosts.broadcast(lambda: own_checkpoint_named_by(path, workdir.path)):
+    if hosts.broadcast(lambda: own_checkpoint_named_by(path, workdir.path)):
         raise InputError(
             "critic.path names this run, whose checkpoints come and go, and every resume needs the "
             "critic's starting model. Export that checkpoint, and name the export."

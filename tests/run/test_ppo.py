@@ -272,3 +272,12 @@ def test_the_quickstart_is_learned_from_one_sample_for_each_prompt(tmp_path, see
     assert first < 0.1
     assert last >= 0.9
     assert run.metrics[-1]["critic/value_mean"] == pytest.approx(1.1, abs=0.2)  # the full reward
+
+
+@pytest.mark.pod
+@pytest.mark.parametrize("host", [0, 1])
+def test_a_critic_path_on_only_one_host_exits_2_on_all(fork_hosts, tmp_path, host):
+    arguments = "train", f"--workdir={tmp_path}", *flags(**PPO)
+    processes = fork_hosts(2, *arguments, own=lambda i: ["--config.critic.path=x"] * (i == host))
+    for _, error in helpers.finish_all(processes, 2):
+        assert "differ in critic.path" in error
