@@ -281,3 +281,33 @@ def test_a_critic_path_on_only_one_host_exits_2_on_all(fork_hosts, tmp_path, hos
     processes = fork_hosts(2, *arguments, own=lambda i: ["--config.critic.path=x"] * (i == host))
     for _, error in helpers.finish_all(processes, 2):
         assert "differ in critic.path" in error
+
+
+@pytest.mark.slow
+def test_the_critic_learns_what_the_earlier_tokens_tell_of_the_reward(train, tmp_path):
+    """The first token decides the reward. Its own value cannot know that, and the next one can."""
+    (tmp_path / "odd.py").write_text("def first(sample):\n    return sample.tokens[0] % 2\n")
+    options = PPO | {"rollout__prompts_per_step": 32, "rollout__max_new_tokens": 4}
+    options |= {"critic__warmup_steps": 120, "run__max_steps": 120}
+    run = train(**options, reward__functions=[f"{tmp_path}/odd.py:first"])
+    last = [sample for sample in run.samples[-64:] if len(sample["tokens"]) > 1]
+    errors = np.array([np.subtract(sample["values"][:2], sample["reward"]) for sample in last])
+    before, after = (errors**2).mean(axis=0)
+    assert before > 0.15
+    assert after < 0.02
+    assert run.metrics[-1]["critic/explained_variance"] > 0.5
+
+
+@pytest.mark.slow
+def test_a_run_with_sampling_masks_resumes_from_its_best_step_0(train):
+    options = PPO | CARRYING | {"rollout__top_k": 4, "rollout__keep_sampling_mask": True}
+    options |= {"data__eval": "example:reverse/eval.jsonl", "critic__warmup_steps": 1}
+    options |= {"checkpoint__keep_best": "eval/accuracy", "checkpoint__keep": 1}
+    options["eval__every_steps"] = 1
+    stopped = train(**options, run__max_steps=1)
+    assert stopped.saved_steps == [0, 1]
+    shutil.rmtree(stopped.path / "checkpoints/1")
+    (stopped.path / "summary.json").unlink()
+    resumed = train(**options, run__max_steps=3)
+    assert resumed.column("critic/warming_up") == [1, 0, 0]
+    assert_identical(resumed, train("unbroken", **options, run__max_steps=3))
