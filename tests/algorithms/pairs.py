@@ -95,9 +95,9 @@ def groups(folder, kind, rows):
         **settings(folder, model__path=folder / kind, data__train=rows, data__shuffle=False)
     )
     model = helpers.model(config)
-    prompts = build.read_prompts(config, config.data.train, model.spec, model.tokenizer)
+    prompts = build.read_prompts(config, "", model.spec, model.tokenizer)
     assert prompts.unused.warnings() == []
-    draws = build.build_prompt_source(config, prompts).take(len(rows))
+    draws = build.build_prompt_source(config, {"": prompts}, model.hosts).take(len(rows))
     return OfflineRollout().advance([Group(draw) for draw in draws], 0)
 
 
