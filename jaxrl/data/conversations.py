@@ -17,6 +17,9 @@ from jaxrl.tokenization.tokenizer import Tokenizer
 from jaxrl.tokenization.turns import chat_turns, plain_turn, turn_texts
 from jaxrl.types import Messages, Prompt, Turn
 
+_MOST_TAG_TOKENS = 32
+"""The thinking tags at the end of a generation prompt are no longer."""
+
 
 class ConversationSet(PromptSet):
     """The rows of a supervised run, as prompts with `turns`.
@@ -79,13 +82,20 @@ class ConversationSet(PromptSet):
         for _, context, reply in turn_texts(self._tokenizer, messages, arguments, chat.trained):
             yield context + reply
 
-    def _turns(self, chat: Chat) -> tuple[Turn, ...]:
+    def _turns(self, chat: Chat, *, keep_prompt_tags: bool = False) -> tuple[Turn, ...]:
         messages = as_messages(chat.prompt)
         if not self._tokenizer.has_template:
             prompt, reply = (message["content"] for message in messages)
             return (plain_turn(self._tokenizer, prompt, reply, self._max_tokens),)
         arguments = self._arguments | chat.arguments
-        return chat_turns(self._tokenizer, messages, arguments, chat.trained, self._max_tokens)
+        return chat_turns(
+            self._tokenizer,
+            messages,
+            arguments,
+            chat.trained,
+            self._max_tokens,
+            keep_prompt_tags=keep_prompt_tags,
+        )
 
     def _tokenize(self, fields: Fields) -> tuple[Prompt, int]:
         chat = self._chat(fields)
@@ -99,7 +109,13 @@ class ConversationSet(PromptSet):
             turns=turns,
             framed=framed if self._tokenizer.has_template else framed[0]["content"],
         )
-        return prompt, _longest(turns)
+        length = _longest(turns)
+        if self._config.long_prompts == "drop" and length > self._max_tokens - _MOST_TAG_TOKENS:
+            # Stored runs counted the tags that are not read, and must drop the same rows to resume.
+            with_tags = _longest(self._turns(chat, keep_prompt_tags=True))
+            if with_tags > self._max_tokens:
+                return prompt, with_tags
+        return prompt, length
 
     def _exact_lengths(self, indices: Sequence[int]) -> Iterator[int]:
         for tokenized in self._each(indices, unless_overlong(self._tokenize)):

@@ -10,7 +10,6 @@ from typing import Any
 
 from jaxrl.errors import InputError
 from jaxrl.tokenization.messages import is_only_text
-from jaxrl.tokenization.thinking import ALL_TAGS
 from jaxrl.tokenization.tokenizer import Tokenizer
 from jaxrl.tokenization.turns import check_length, turn_texts
 from jaxrl.types import Messages, Turn, shared_length
@@ -54,28 +53,9 @@ def text_pair(
 
 
 def finished_text(tokenizer: Tokenizer, messages: Messages, arguments: Mapping[str, Any]) -> str:
-    """A conversation as the template writes it, unless that loses a part of it.
-
-    Some templates remove a reply's thinking, or the system message once a reply follows. Then the
-    reply comes after the generation prompt, as in supervised training.
-    """
-    *earlier, last = messages
-    as_finished = {**arguments, "add_generation_prompt": False}
-    before = tokenizer.render(earlier, as_finished)
-    whole = tokenizer.render(messages, as_finished)
-    if whole.startswith(before) and _has_the_thinking(whole[len(before) :], last["content"]):
-        return whole
-    ((_, context, reply),) = turn_texts(tokenizer, messages, arguments, {len(earlier): 0})
+    """A conversation that ends with the assistant's message, as supervised training reads it."""
+    ((_, context, reply),) = turn_texts(tokenizer, messages, arguments, {len(messages) - 1: 0})
     return context + reply
-
-
-def _has_the_thinking(written: str, content: str) -> bool:
-    """Whether a reply as the template wrote it has any thinking of its content, and opens that."""
-    for tags in ALL_TAGS:
-        thought, closing, _ = content.partition(tags.closing)
-        if closing and not (tags.opening in written and tags.inside(thought).strip() in written):
-            return False
-    return True
 
 
 def _split(prompt_tokens: list[int], sequences: Sequence[list[int]]) -> list[Turn]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxrl.errors import InputError
 from jaxrl.tokenization.limits import Overlong
-from jaxrl.tokenization.thinking import ALL_TAGS
+from jaxrl.tokenization.thinking import ALL_TAGS, opened_by, trailing_tags
 from jaxrl.tokenization.tokenizer import Tokenizer
 from jaxrl.types import Messages, Turn
 
@@ -29,17 +29,21 @@ def chat_turns(
     arguments: Mapping[str, Any],
     trained: Mapping[int, int] | None = None,
     max_tokens: int | None = None,
+    *,
+    keep_prompt_tags: bool = False,
 ) -> tuple[Turn, ...]:
     """A turn for each trained message. The first message must not be one of them.
 
     `trained` maps a message's position to the number of its characters that are given, and so are
     read and not trained. By default it has all of the assistant's messages, whole. A turn that is
-    far over `max_tokens` raises `Overlong`.
+    far over `max_tokens` raises `Overlong`. With `keep_prompt_tags`, a turn reads the thinking tags
+    of the generation prompt even where they do not fit its message.
     """
     if trained is None:
         trained = {at: 0 for at, message in enumerate(messages) if message["role"] == "assistant"}
     turns = []
-    for index, context, reply in turn_texts(tokenizer, messages, arguments, trained):
+    texts = turn_texts(tokenizer, messages, arguments, trained, keep_prompt_tags=keep_prompt_tags)
+    for index, context, reply in texts:
         check_length(tokenizer, context + reply, max_tokens)
         content = messages[index].get("content") or ""
         original = messages[index] | {"content": content[trained[index] :]}
@@ -52,6 +56,8 @@ def turn_texts(
     messages: Messages,
     arguments: Mapping[str, Any],
     trained: Mapping[int, int],
+    *,
+    keep_prompt_tags: bool = False,
 ) -> Iterator[tuple[int, str, str]]:
     """Each trained message's position, what it reads and what it writes.
 
@@ -65,7 +71,7 @@ def turn_texts(
             rest = message["content"][given:]
             yield index, *split_reply(tokenizer, earlier, begun, rest, arguments)
         else:
-            yield index, *_texts(tokenizer, earlier, message, arguments)
+            yield index, *_texts(tokenizer, earlier, message, arguments, keep_prompt_tags)
 
 
 def plain_turn(
@@ -130,20 +136,34 @@ def _finished(
 
 
 def _texts(
-    tokenizer: Tokenizer, earlier: Messages, message: dict[str, Any], arguments: Mapping[str, Any]
+    tokenizer: Tokenizer,
+    earlier: Messages,
+    message: dict[str, Any],
+    arguments: Mapping[str, Any],
+    keep_prompt_tags: bool,
 ) -> tuple[str, str]:
     """What the model reads before `message`, and the message as the template writes it."""
-    ending_with = functools.partial(_ending_with, tokenizer, earlier, arguments)
     context = tokenizer.render(earlier, {**arguments, "add_generation_prompt": True})
     whole = _finished(tokenizer, earlier, message, arguments)
     if whole.startswith(context) and whole != context:
-        return context, whole[len(context) :]
+        reply = whole[len(context) :]
+    else:
+        marked = {"role": "assistant", "content": _MARK}
+        head, found, _ = _ending_with(tokenizer, earlier, arguments, marked).rpartition(_MARK)
+        if not found:
+            raise InputError("the chat template does not write the assistant's messages")
+        context, reply = _cut_without_prefix(context, whole, head)
+    if keep_prompt_tags:
+        return context, reply
+    return _without_contrary_tags(context, reply, whole, message.get("content") or "")
 
-    # The generation prompt is no prefix of the finished conversation. `head` is what the template
-    # writes before a reply's content.
-    head, found, _ = ending_with({"role": "assistant", "content": _MARK}).rpartition(_MARK)
-    if not found:
-        raise InputError("the chat template does not write the assistant's messages")
+
+def _cut_without_prefix(context: str, whole: str, head: str) -> tuple[str, str]:
+    """The text read and the reply, if the conversation `whole` does not begin with `context`.
+
+    `context` ends with the generation prompt. `head` is what the template writes before a reply's
+    content.
+    """
     shared = os.path.commonprefix([head, whole])  # noqa: RUF071 (by characters, as meant)
     if head.startswith(context):
         # The message rules out its generation prompt, as thinking does `enable_thinking=False`.
@@ -154,6 +174,25 @@ def _texts(
     if not context[-1:].isspace():
         shared = shared.rstrip()
     return context, whole[len(shared) :]
+
+
+def _without_contrary_tags(context: str, reply: str, whole: str, content: str) -> tuple[str, str]:
+    """The text read and the reply, less the generation prompt's thinking tags if they do not fit.
+
+    A prompt that opens the thinking does not fit a message with none, and one that closes it does
+    not fit a message with some. `whole` is the conversation, and `content` the message's text.
+    """
+    ending = trailing_tags(context)
+    untagged = context.removesuffix(ending)
+    for tags in ALL_TAGS:
+        if tags.closing in ending:
+            if opened_by(reply) == tags:
+                return untagged, reply
+            if tags.closing in content and tags.closing in reply:
+                return untagged + tags.opening, reply
+        elif tags.opening in ending and tags.closing not in reply and opened_by(content) != tags:
+            return untagged, whole[len(untagged) :] if whole.startswith(untagged) else reply
+    return context, reply
 
 
 def _turn(tokenizer: Tokenizer, context: str, reply: str, original: object) -> Turn:

@@ -13,7 +13,16 @@ from jaxrl.data.conversations import ConversationSet
 from jaxrl.errors import InputError
 from jaxrl.tokenization.tokenizer import Tokenizer
 from tests.helpers import TODAY
-from tests.tokenization.chats import CALL, CHATML, QWEN3, assistant, byte_tokenizer, spelled, user
+from tests.tokenization.chats import (
+    CALL,
+    CHATML,
+    QWEN3,
+    R1,
+    assistant,
+    byte_tokenizer,
+    spelled,
+    user,
+)
 
 SHORT = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{{ mood }}"
@@ -210,3 +219,12 @@ def test_estimates_drop_the_same_rows_and_cover_the_rest(
     assert truth[kept].max() <= large.lengths.max() <= limit
     assert (large.lengths != truth[kept]).any()
     assert large.lengths.mean() == pytest.approx(truth[kept].mean(), rel=0.1)
+
+
+def test_tags_that_are_not_read_count_for_dropping_as_they_did_in_stored_runs(load, tmp_path):
+    tokenizer = byte_tokenizer(tmp_path / "model", R1)
+    rows = [chat("Q", "A"), chat("Q", "AB")]
+    limit = len("<U>Q<A><think>\nA") + 1
+    kept = load(rows, limit=limit, tokenizer=tokenizer, long_prompts="drop")
+    assert kept.lengths.tolist() == [len("<U>Q<A>A") + 1]
+    assert kept.fingerprint.startswith("d25cb222fe551d5a")  # as commit fe2d285 computes it

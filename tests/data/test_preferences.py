@@ -157,6 +157,12 @@ def test_a_reply_without_thinking_is_not_put_into_open_thinking(read):
     assert read.spelled(prompt) == ("<U>Q<A>", "yes</s>", "no</s>")
 
 
+def test_thinking_is_not_left_open_where_the_template_also_moves_the_system_message(read):
+    template = MISTRAL + "{{ '<think>' if add_generation_prompt }}"
+    (prompt,) = read([GOOD | {"system": "S"}], template=template)
+    assert read.spelled(prompt) == ("<s>[INST] S|Q[/INST]", " yes</s>", " no</s>")
+
+
 def test_a_system_message_stays_though_the_finished_conversation_lacks_it(read):
     (prompt,) = read([GOOD | {"system": "S"}], template=MISTRAL)
     assert read.spelled(prompt) == ("<s>[INST] S|Q[/INST]", " yes</s>", " no</s>")

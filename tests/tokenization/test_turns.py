@@ -1,10 +1,12 @@
+import importlib.util
 import shutil
+from pathlib import Path
 
 import pytest
 
 from jaxrl.errors import InputError
 from jaxrl.tokenization.tokenizer import Tokenizer
-from jaxrl.tokenization.turns import chat_turns, plain_turn
+from jaxrl.tokenization.turns import chat_turns, plain_turn, turn_texts
 from jaxrl.types import Turn
 from tests.helpers import TODAY
 from tests.tokenization.chats import (
@@ -86,7 +88,7 @@ def test_a_system_message_that_moves_is_read_by_every_turn(texts):
         ("<think>\nt</think>2", "t</think>2</s>"),
         ("<think>t</think>2", "t</think>2</s>"),
         ("t</think>2", "t</think>2</s>"),
-        ("<b>2", "<b>2</s>"),
+        ("<think>cut off", "cut off</s>"),
     ],
 )
 def test_thinking_that_the_generation_prompt_opens_is_kept_and_opened_once(texts, content, written):
@@ -95,7 +97,39 @@ def test_thinking_that_the_generation_prompt_opens_is_kept_and_opened_once(texts
 
 def test_a_line_break_in_the_generation_prompt_is_not_written_again(texts):
     template = R1.replace("<A>", "<A>\n").replace("<think>\\n", "<think>")
-    assert texts(template, user("1"), assistant("2")) == [("<U>1<A>\n<think>", "2</s>")]
+    turns = texts(template, user("1"), assistant("t</think>2"))
+    assert turns == [("<U>1<A>\n<think>", "t</think>2</s>")]
+
+
+@pytest.mark.parametrize("head", ["", "</think>", "<think></think>"])
+@pytest.mark.parametrize("content", ["2", "<b>2"])
+def test_a_reply_without_thinking_is_not_put_into_open_thinking(texts, head, content):
+    template = R1.replace("<A>{{", f"<A>{head}{{{{")
+    assert texts(template, user("1"), assistant(content)) == [("<U>1<A>", f"{head}{content}</s>")]
+
+
+@pytest.mark.parametrize(
+    ("content", "read", "written"),
+    [
+        ("2", "</think>", "2</s>"),
+        ("<think>t</think>2", "", "<think>t</think>2</s>"),
+        ("t</think>2", "<think>", "t</think>2</s>"),
+    ],
+)
+def test_thinking_does_not_follow_a_prompt_that_closed_it(texts, content, read, written):
+    template = R1.replace("<A>{{", "<A></think>{{").replace("<think>\\n", "</think>")
+    assert texts(template, user("1"), assistant(content)) == [(f"<U>1<A>{read}", written)]
+
+
+@pytest.mark.parametrize("model", ["glm4_7", "nemotron_3_nano", "olmo3_think", "deepseekv3"])
+def test_a_plain_reply_is_what_a_thinking_models_own_template_writes(tmp_path, model):
+    trl = importlib.util.find_spec("trl") or pytest.skip("needs trl")
+    template = Path(trl.origin).with_name("chat_templates") / f"{model}.jinja"
+    tokenizer = byte_tokenizer(tmp_path, template.read_text(), bos_token="<s>")
+    messages = [user("Q"), assistant("Yes.")]
+    ((_, context, reply),) = turn_texts(tokenizer, messages, {}, {1: 0})
+    assert context + reply == tokenizer.render(messages, {"add_generation_prompt": False})
+    assert tokenizer.render(messages[:1], {"add_generation_prompt": True}).startswith(context)
 
 
 def test_a_tool_call_that_the_template_leaves_out_is_not_trained_as_silence(texts):
