@@ -4,6 +4,7 @@ With `log.samples` an evaluation's file has gigabytes. Its sets follow one anoth
 each is found by a search, and only its first rows are read.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +57,13 @@ class Comparison:
         directory = folder.path / "eval_samples"
         files = numbered_files(directory)
         self.file_count = len(files)
-        self.steps = _chosen_steps(list(files), folder.best_step)
+        self._partial = {
+            row["step"]: row
+            for row in folder.evaluations
+            if "eval/prompts" not in row and any(name.endswith("/prompts") for name in row)
+        }
+        """By step, the metrics of the evaluations that had only some of the sets."""
+        self.steps = _chosen_steps(list(files), self._partial, folder.best_step)
         self.sets: dict[str, SetAnswers] = {}
         """By name. A set that the user has not named has the empty name."""
         self._set_count = min(SETS, len(folder.set_names) or 1)
@@ -65,6 +72,10 @@ class Comparison:
         for step in self.steps:
             self._read_file(directory / files[step], step)
         self.sets_left_out = [name for name in folder.set_names if name not in self.sets]
+
+    def passed_over(self, name: str, step: int) -> bool:
+        """Whether the evaluation at this step had only other sets."""
+        return step in self._partial and f"eval/{name}/prompts" not in self._partial[step]
 
     def _read_file(self, path: Location, step: int) -> None:
         end = 0
@@ -104,9 +115,16 @@ class Comparison:
         return end, None
 
 
-def _chosen_steps(steps: list[int], best: int | None) -> list[int]:
-    """Steps spread evenly, with the best in place of the one nearest to it that is not an end."""
-    chosen = spread(steps, EVALUATIONS)
+def _chosen_steps(steps: list[int], partial: Container[float], best: int | None) -> list[int]:
+    """Steps spread evenly, with the best in place of the one nearest to it that is not an end.
+
+    The `partial` evaluations, which lack some set, only fill the places that the others leave.
+    """
+    ends = steps[:1] + steps[-1:]
+    chosen = spread([step for step in steps if step in ends or step not in partial], EVALUATIONS)
+    for step in spread(steps, EVALUATIONS):
+        if step not in chosen and len(chosen) < EVALUATIONS:
+            chosen = sorted([*chosen, step])
     if best is not None and best in steps and best not in chosen:
         chosen.remove(min(chosen[1:-1], key=lambda step: abs(step - best)))
         chosen.append(best)

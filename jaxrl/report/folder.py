@@ -52,6 +52,16 @@ class Folder:
         sections = {name: part for name, part in self.config.items() if isinstance(part, dict)}
         return {f"{name}.{key}": part[key] for name, part in sections.items() for key in part}
 
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the responses come from the data, so that nothing is sampled or scored."""
+        return self.settings.get("algorithm.name") in ("sft", "dpo")
+
+    @property
+    def is_pairwise(self) -> bool:
+        """Whether each group is a chosen and a rejected response."""
+        return self.settings.get("algorithm.name") == "dpo"
+
     @functools.cached_property
     def set_names(self) -> list[str]:
         """The named evaluation sets."""

@@ -12,7 +12,7 @@ OTHER_CHARTS = 120
 # Each chart's title, and a pattern for the names of its metrics.
 _MAIN = {
     "Reward": r"reward/mean|eval/reward_mean",
-    "Accuracy": r"reward/pass@1|eval/accuracy",
+    "Accuracy": r"reward/pass@1|(train|eval)/accuracy",
     "pass@k": r"(reward|eval)/pass@(?!1$)\d+",
     "Length in tokens": r"length/(mean|max)|eval/length_mean",
     "Entropy": r"train/entropy",
@@ -24,6 +24,11 @@ _MAIN = {
     "Seconds in a step": r"perf/(sample|wait|update)_seconds",
     "Tokens per second": r"perf/tokens_per_second",
 }
+_DPO = {
+    "Margin": r"(train|eval)/margin",
+    "Chosen and rejected reward": r"(train|eval)/(chosen|rejected)_reward",
+    "Chosen and rejected log-probability": r"(train|eval)/(chosen|rejected)_logprob",
+}
 # Each chart's title, and the metric that it shows of each source, or of each evaluation set.
 _BY_SOURCE = {
     "Reward by source": "reward_mean",
@@ -33,7 +38,12 @@ _BY_SOURCE = {
     "Epoch by source": "epoch",
     "Solved rows skipped": "skipped",
 }
-_BY_SET = {"Reward by set": "reward_mean", "Loss by set": "loss", "Length by set": "length_mean"}
+_BY_SET = {
+    "Reward by set": "reward_mean",
+    "Loss by set": "loss",
+    "Margin by set": "margin",
+    "Length by set": "length_mean",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +111,7 @@ def lay_out(
         sets=titled(of_one_set | of_all_sets),
         sources=titled(of_sources),
         critic=with_evaluations("critic/.+"),
-        dpo=with_evaluations("dpo/.+"),
+        dpo=titled(_DPO),
         rewards=with_evaluations("reward/[^/]+/.+", REWARD_CHARTS),
         other=take(other_title, OTHER_CHARTS),
         left_out=free,

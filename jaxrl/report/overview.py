@@ -1,5 +1,6 @@
 """What a report says of one run, beside its curves."""
 
+import re
 from dataclasses import dataclass
 
 from jaxrl.metrics.diagnosis import SOLVED, Diagnosis
@@ -12,6 +13,10 @@ from jaxrl.report.sources import shares, sources
 from jaxrl.report.timing import Timing
 
 _LEDGER = ("trained", "filtered", "failed", "pending")
+_OF_THE_SAMPLER = re.compile(
+    r".*/truncated|perf/(wait_seconds|cache_use|decode_\w+|prefill_tokens|preemptions)"
+)
+"""A supervised run records these metrics too, always as 0."""
 
 
 @dataclass
@@ -40,11 +45,14 @@ class Overview:
         self.comparison = Comparison(folder)
         self.results = result_tables(folder)
         self.sources = sources(folder)
-        self.timing = Timing(folder.steps)
+        self.timing = Timing(folder.steps, is_supervised=folder.is_supervised)
 
     def curves(self) -> Curves:
         drawn = shares(self.folder.steps, self.folder.source_names)
-        return curves(self.timing.steps() + drawn + self.folder.evaluations)
+        found = curves(self.timing.steps() + drawn + self.folder.evaluations)
+        if self.folder.is_supervised:
+            return {name: found[name] for name in found if not _OF_THE_SAMPLER.fullmatch(name)}
+        return found
 
     def findings(self) -> list[Finding]:
         dtype = "float32" if self.settings.get("model.dtype") == "float32" else "bfloat16"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxrl.report.charts import stderr_name
 from jaxrl.report.folder import Folder
 
-_TITLES = {"accuracy": "Accuracy", "reward_mean": "Reward", "loss": "Loss"}
+_TITLES = {"accuracy": "Accuracy", "reward_mean": "Reward", "loss": "Loss", "margin": "Margin"}
 
 
 @dataclass(frozen=True, kw_only=True)

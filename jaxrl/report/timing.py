@@ -18,11 +18,12 @@ class Timing:
     Steps that compiled are kept apart, as they would dwarf the others.
     """
 
-    def __init__(self, steps: Sequence[Metrics]) -> None:
+    def __init__(self, steps: Sequence[Metrics], *, is_supervised: bool = False) -> None:
         counts = [0, *(row.get("perf/compilations", 0) for row in steps)]
         # The count starts again on a resume, so a fall is a compilation too.
         self._rows = [(row, counts[i] != counts[i + 1]) for i, row in enumerate(steps)]
         """Each step's metrics, and whether it compiled."""
+        self._is_supervised = is_supervised
         self._has_waiting = any("perf/wait_seconds" in row for row in steps)
         self._usual = [
             row for row, compiled in self._rows if not compiled and "perf/update_seconds" in row
@@ -70,6 +71,8 @@ class Timing:
     def _parts(self, row: Metrics) -> dict[str, float]:
         sampling = _seconds(row, "sample")
         updating = _seconds(row, "update")
+        if self._is_supervised:
+            return {"reading rows": sampling, "updating": updating}
         if not self._has_waiting:
             return {"sampling and rewards": sampling, "updating": updating}
         waiting = min(_seconds(row, "wait"), sampling)  # It is a part of the sampling time.

@@ -1,6 +1,7 @@
 """Run folders that no training wrote."""
 
 import json
+import re
 import shutil
 
 from jaxrl.cli import main
@@ -63,3 +64,7 @@ def stored_run(path):
 def report(*workdirs):
     assert main.run(["report", *(f"--workdir={workdir}" for workdir in workdirs)]) == 0
     return workdirs[0] / "report.html"
+
+
+def words(page):
+    return " ".join(re.sub(r"<[^>]*>", " ", page.read_text()).split())

@@ -22,11 +22,7 @@ from jaxrl.run.workdir import Workdir
 from jaxrl.storage.paths import locate
 from tests.helpers import ROOT
 from tests.metrics import made_up
-from tests.metrics.made_up import answer, evaluations, lines, report, sample, sets, turn
-
-
-def words(page):
-    return " ".join(re.sub(r"<[^>]*>", " ", page.read_text()).split())
+from tests.metrics.made_up import answer, evaluations, lines, report, sample, sets, turn, words
 
 
 def test_a_report_needs_no_jax_and_adds_only_its_file(tmp_path):
@@ -63,6 +59,16 @@ def test_a_released_run_has_a_report(tmp_path, run):
     assert "train/loss" in words(page)
     assert "<article" in page.read_text()
     assert "Sources" not in words(page)
+
+
+def test_a_real_sft_run_shows_nothing_of_sampling_or_advantages(tmp_path):
+    (run,) = ROOT.glob("tests/stored/*/resumed/sft/run")
+    page = tmp_path / "report.html"
+    assert main.run(["report", f"--workdir={run}", f"--output={page}"]) == 0
+    text = words(page).partition("All settings")[0].rpartition("jaxrl report")[2]
+    assert "reading rows" in text
+    assert "Turn 1: read" in text
+    assert not re.findall("advantage|sampling|truncated|Answer", text)
 
 
 def test_a_run_with_only_its_settings(tmp_path):
@@ -148,7 +154,7 @@ def test_each_metric_is_in_the_chart_of_its_kind():
         },
         "sources": {"Solved rows skipped": ["source/loss/skipped"]},
         "critic": {"critic/loss": ["critic/loss"]},
-        "dpo": {"dpo/accuracy": ["dpo/accuracy", "eval/dpo/accuracy", "eval/a.b/dpo/accuracy"]},
+        "dpo": {"Margin": ["train/margin", "eval/margin"]},
         "rewards": {
             "reward/reward/mean": ["eval/reward/reward/mean", "eval/reward/reward/reward/mean"],
             "reward/f/accuracy": ["reward/f/accuracy", "eval/reward/f/accuracy"],
@@ -165,7 +171,7 @@ def test_each_metric_is_in_the_chart_of_its_kind():
     )
     found = {part: {c.title: c.names for c in getattr(layout, part)} for part in expected}
     assert found == expected
-    assert [chart.is_share for chart in layout.dpo + layout.rewards] == [True, False, False]
+    assert [chart.is_share for chart in layout.main + layout.rewards] == [True, False, False]
 
 
 def test_the_number_of_charts_is_bounded(tmp_path):
@@ -206,6 +212,21 @@ def test_answers_are_bounded_and_what_is_left_out_is_said(tmp_path):
     assert "5 of the 41 files in eval_samples/" in text
     assert text.count("rows after the first 21 are left out") == 1
     assert re.search(r"3 of 8 correct; 6 left out[^…]*… 4,000 char[^…]*…[^…]*… 7,000 char", text)
+
+
+def test_answers_come_from_the_evaluations_that_have_all_sets(tmp_path):
+    metrics = {}
+    records = {}
+    for step in range(29):
+        names = ["often", "rare"] if step % 9 == 0 else ["often"]
+        metrics[step] = {f"eval/{name}/prompts": 1 for name in names}
+        metrics[step] |= {"eval/prompts": 2} if "rare" in names else {}
+        records[step] = [answer(name, 0, completion=f"{name}@{step}") for name in names]
+    run = made_up.run(tmp_path, data=sets("often", "rare"))
+    text = words(report(evaluations(run, metrics, records)))
+    assert re.findall(r"often@(\d+)", text) == ["0", "9", "18", "27", "28"]
+    assert re.findall(r"rare@(\d+)", text) == ["0", "9", "18", "27"]
+    assert text.count("Step 28 This set was not evaluated at this step.") == 1
 
 
 def test_sets_beyond_the_limit_are_named(tmp_path):

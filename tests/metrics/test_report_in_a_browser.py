@@ -108,7 +108,7 @@ def mixture(tmp_path_factory):
             "reward/judge/mean": 0.5,
             "reward/judge/accuracy": 7,
             "critic/loss": 1 / step,
-            "dpo/margin": step,
+            "train/margin": step,
             "perf/sample_seconds": 6,
             "perf/wait_seconds": 2,
             "perf/update_seconds": 1,
@@ -208,7 +208,7 @@ def test_sources_rewards_and_an_algorithms_own_metrics_are_shown(visit, mixture)
         "Reward by source": ["0.2"],
         "reward/judge/accuracy": ["7"],
         "critic/loss": ["0.5"],
-        "dpo/margin": ["2"],
+        "Margin": ["2"],
     }.items():
         page.get_by_role("img", name=title).hover()
         assert page.locator("#tip b").all_inner_texts() == values

@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxrl.algorithms.dpo import PAIR_METRICS
 from jaxrl.cli import main
 from jaxrl.config.consistency import unused_settings
 from jaxrl.config.parse import parse
@@ -14,6 +16,7 @@ from jaxrl.errors import InputError
 from jaxrl.storage.paths import locate
 from tests import helpers
 from tests.helpers import assert_identical, write_rows
+from tests.metrics.made_up import words
 from tests.trainer import support
 
 pytestmark = pytest.mark.usefixtures("shared_programs", "inline_rewards")
@@ -74,6 +77,19 @@ def test_a_pair_is_recorded_as_a_group_of_two(unbroken):
         shown = (chosen["prompt"], chosen["completion"], rejected["completion"])
         assert shown == PAIRS[chosen["row_index"]]
         assert (chosen["advantage"], rejected["advantage"]) == (1, -1)
+
+
+def test_the_report_shows_the_metrics_and_the_sides(unbroken, tmp_path):
+    page = tmp_path / "report.html"
+    assert main.run(["report", f"--workdir={unbroken.path}", f"--output={page}"]) == 0
+    curves, _, others = page.read_text().partition("other metrics</summary>")
+    drawn = set(re.findall('data-name="(.*?)"', curves))
+    assert drawn >= {f"{part}/{name}" for part in ("train", "eval") for name in PAIR_METRICS}
+    assert 'data-name="eval/first/margin"' in others.partition('id="evaluation"')[2]
+    text = words(page).partition("All settings")[0]
+    assert "Margin Rows Step 0 Step 2 all 3 0 " in text
+    assert "345= chosen trained · 4 tokens 543 rejected trained · 2 tokens 5 " in text
+    assert not re.findall("advantage [+-]|waiting for rewards", text)
 
 
 def test_a_long_prompt_is_computed_once_for_its_pair(options, tmp_path):
