@@ -35,6 +35,8 @@ class Records:
         self._warn = warn
         self._events_file = ""
         self._unwritten: dict[str, str] = {}
+        self._replaceable: set[str] = set()
+        """The files of evaluations' samples that may exist."""
 
     def notes(self, evaluated_steps: Iterable[int]) -> dict[str, Any]:
         """What a checkpoint must know for `rewind`."""
@@ -54,10 +56,14 @@ class Records:
             self._truncate("eval.jsonl", step - 1, expected=())
 
     def replace_lines(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        """Write a file anew. Like added lines, these are not lost if the write fails."""
-        with self._noting_failure(name):
-            if (self._path / name).is_file():
-                (self._path / name).unlink()
+        """Write a file of `eval_samples/` anew. These lines too outlast a write that fails.
+
+        A new file takes no request to a bucket, which may be down until the next checkpoint.
+        """
+        if name in self._replaceable:
+            with self._noting_failure(name):
+                (self._path / name).unlink(missing_ok=True)
+        self._replaceable.add(name)
         self.add_lines(name, records)
 
     def add_lines(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
@@ -83,6 +89,8 @@ class Records:
                     (self._path / folder / name).unlink()
         for name, lines in notes.get("unwritten", {}).items():
             self._complete(name, lines.encode())
+        kept_samples = names_in(self._path / "eval_samples")
+        self._replaceable = {f"eval_samples/{name}" for name in kept_samples}
         self._truncate("metrics.jsonl", last_step, range(1, last_step + 1))
         evaluated = notes.get("evaluated_steps", _due_evaluations(saved))
         self._truncate("eval.jsonl", last_step, evaluated)

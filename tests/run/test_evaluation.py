@@ -288,3 +288,10 @@ def test_the_best_step_and_the_samples_are_kept_in_a_bucket(storage, sets):
     assert [name for name in sorted(names) if name.startswith("eval_samples/")] == [
         f"eval_samples/00000{step}.jsonl" for step in range(4)
     ]
+
+
+def test_an_evaluation_that_is_made_again_replaces_its_samples(fake_train, sets):
+    run = fake_train(**sets)
+    (run.path / "eval.jsonl").unlink()
+    fake_train(**sets, run__max_steps=3)
+    assert {step: len(own) for step, own in run.eval_samples.items()} == {0: 12, 2: 12, 3: 12}

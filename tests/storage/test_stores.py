@@ -9,11 +9,12 @@ from google.api_core.exceptions import ServiceUnavailable
 import jaxrl
 from jaxrl.config.parse import parse
 from jaxrl.errors import InputError, RunError
+from jaxrl.run.workdir import Workdir
 from jaxrl.storage import stores
 from jaxrl.storage.gcs import GcsPath
 from jaxrl.storage.paths import locate
 from jaxrl.storage.stores import BucketStore
-from tests import helpers
+from tests import fakes, helpers
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
 
@@ -119,3 +120,18 @@ def test_nor_is_an_outage_while_the_lease_is_taken(leased_store, monkeypatch, er
     monkeypatch.setattr("google.cloud.storage.Blob.reload", mock.Mock(side_effect=error))
     with pytest.raises(RunError, match=r"A request for gs://bucket/run/\.lock failed"):
         leased_store()
+
+
+@pytest.mark.usefixtures("no_backoff")
+def test_an_outage_during_an_evaluation_does_not_stop_the_run(storage, tmp_path):
+    write_evaluation = Workdir.write_evaluation
+
+    def during_an_outage(*arguments):
+        with mock.patch.object(storage, "outage", 503):
+            write_evaluation(*arguments)
+
+    rows = helpers.write_rows(tmp_path / "rows.jsonl", 2)
+    with mock.patch.object(Workdir, "write_evaluation", during_an_outage):
+        fakes.train("gs://bucket/run", data__eval=rows)
+    run = helpers.Folder(storage.copy_out("run", tmp_path / "copy"))
+    assert {step: len(samples) for step, samples in run.eval_samples.items()} == {0: 2, 2: 2}
