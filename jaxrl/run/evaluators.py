@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from jaxrl.algorithms.sequences import train_sequences
-from jaxrl.data.named_sets import NamedSets
+from jaxrl.data.named_sets import NamedSets, label
 from jaxrl.data.prompt_source import draw_on_all_hosts
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.errors import SharedRunError
@@ -83,7 +83,7 @@ class SamplingEvaluator:
     further_functions: Sequence[str]
     """The names of the functions that an agent may have its texts scored by."""
     needs_scores: bool
-    """Whether it is an error if no sample at all is scored."""
+    """Whether it is an error if no sample of any set is scored."""
     progress: Progress
     hosts: HostGroup
 
@@ -102,16 +102,31 @@ class SamplingEvaluator:
         self, params: Params, version: int, step: int, names: Collection[str]
     ) -> EvalResult:
         groups = {name: self._sample(params, version, step, name) for name in names}
-        all_groups = [group for own in groups.values() for group in own]
-        if self.needs_scores and not any(group.rewards for group in all_groups):
-            cause = failures(all_groups)[0]
-            raise SharedRunError(f"The evaluation scored no sample. The first cause: {cause}")
-        self.progress.unscored(all_groups)
+        self._check_scores(groups, step)
         metrics: dict[str, float] = {}
         for prefix, covered in by_prefix(self.sets, names).items():
             own = [group for name in covered for group in groups[name]]
             metrics |= eval_metrics(own, prefix, self.reward_names)
         return EvalResult(metrics=metrics, groups=groups)
+
+    def _check_scores(self, groups: Mapping[str, Sequence[Group]], step: int) -> None:
+        """A set without any score is a warning, also when it alone is due. All are an error."""
+        causes = {
+            name: failures(own)[0]
+            for name, own in groups.items()
+            if not any(group.rewards for group in own)
+        }
+        if self.needs_scores and len(causes) == len(self.sets):
+            cause = next(iter(causes.values()))
+            raise SharedRunError(f"The evaluation scored no sample. The first cause: {cause}")
+        for name, own in groups.items():
+            if name in causes:
+                self.progress.warn(
+                    f"{label('data.eval', name)} has no scored sample at step {step}, so its "
+                    f"accuracy is 0. The first cause: {causes[name]}"
+                )
+            else:
+                self.progress.unscored(own)
 
     def _sample(self, params: Params, version: int, step: int, name: str) -> list[Group]:
         draws = eval_draws(self.sets, name, range(len(self.sets[name])), self.hosts, step)

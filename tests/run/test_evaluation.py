@@ -295,3 +295,18 @@ def test_an_evaluation_that_is_made_again_replaces_its_samples(fake_train, sets)
     (run.path / "eval.jsonl").unlink()
     fake_train(**sets, run__max_steps=3)
     assert {step: len(own) for step, own in run.eval_samples.items()} == {0: 12, 2: 12, 3: 12}
+
+
+def test_a_set_that_cannot_be_scored_is_named_and_stops_no_run_when_it_alone_is_due(
+    fake_train, sets, capsys
+):
+    run = fake_train(
+        **sets,
+        reward__by_source={"small": [lambda sample: None]},
+        eval__by_set={"small": {"every_steps": 1}},
+    )
+    assert [e["eval/small/unscored"] for e in run.evaluations] == [2, 2, 2]
+    err = capsys.readouterr().err
+    for step in range(3):
+        assert f"data.eval small has no scored sample at step {step}," in err
+    assert "data.eval large has no" not in err
