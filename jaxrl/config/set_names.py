@@ -1,12 +1,12 @@
 """Checks of the settings that refer to training sources and evaluation sets by their names."""
 
 import math
-import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxrl.config.schema import Config
 from jaxrl.errors import InputError, suggest
+from jaxrl.types import as_reward
 
 
 def check_mixture(config: Config) -> None:
@@ -34,7 +34,7 @@ def check_weights(weights: Any, sources: Collection[str], setting: str) -> dict[
     for name, weight in weights.items():
         if name not in sources:
             raise InputError(f"{setting}: {_none_of(str(name), 'the sources', sources)}")
-        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
+        if not 0 <= as_reward(weight) < math.inf:  # An optax schedule gives an array.
             raise InputError(f"{setting}: {name} must be a number from 0 up, not {weight!r:.100}.")
     for name in sources:
         if name not in weights:

@@ -4,6 +4,7 @@ import contextlib
 import signal
 from collections import Counter
 
+import optax
 import pytest
 
 from jaxrl.config.parse import parse
@@ -101,6 +102,12 @@ def test_weights_follow_a_function_of_the_step(fake_train, mixed):
     assert run.column("source/many/drawn") == [1, 2, 3, 4, 8, 12]
 
 
+def test_a_weight_may_come_from_an_optax_schedule(fake_train, mixed):
+    ramp = optax.linear_schedule(0.0, 1.0, transition_steps=1, transition_begin=1)
+    run = fake_train(**mixed | {"data__weights": lambda step: {"few": 1, "many": ramp(step)}})
+    assert run.column("source/many/drawn") == [0, 1]
+
+
 def test_a_function_of_the_step_that_goes_wrong_stops_the_run_after_a_save(
     fake_train, mixed, tmp_path
 ):
@@ -127,6 +134,7 @@ def test_only_a_source_whose_rewards_read_answers_needs_them(fake_train, mixed, 
         ({"data__weights": {"few": 0, "many": 0}}, "all weights are 0"),
         ({"data__weights": {"few": -1, "many": 2}}, "few must be a number from 0 up"),
         ({"data__weights": lambda step: [3, 1]}, "at step 1 must be a map"),
+        ({"data__weights": lambda step: {"few": "3", "many": 1}}, "few must be a number"),
         ({"data__weights": lambda step: 1 / 0}, "ZeroDivisionError"),
         ({"data__train": {"a/b": "x"}}, "may hold only letters"),
         ({"data__train": {"few": []}}, "few names no file"),
