@@ -24,6 +24,11 @@ def run(flags: argparse.Namespace) -> None:
     from jaxrl.run.sample_records import sample_records
 
     if flags.samples is not None:
+        if config.algorithm.supervised:
+            raise InputError(
+                f"--samples: {config.algorithm.name} is evaluated by its loss, and samples "
+                "nothing. To sample, add --config.algorithm.name=grpo."
+            )
         hosts.broadcast(lambda: _check_new_file(flags.samples))
     result = evaluate(config, checkpoint, hosts)
     if not hosts.is_leader:

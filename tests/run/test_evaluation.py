@@ -310,3 +310,10 @@ def test_a_set_that_cannot_be_scored_is_named_and_stops_no_run_when_it_alone_is_
     for step in range(3):
         assert f"data.eval small has no scored sample at step {step}," in err
     assert "data.eval large has no" not in err
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_samples_are_refused_where_an_evaluation_has_none(sets, tmp_path, capsys, name):
+    flags = helpers.flags(**sets, algorithm__name=name)
+    assert command("eval", *flags, f"--samples={tmp_path}/samples.jsonl") == 2
+    assert f"{name} is evaluated by its loss" in capsys.readouterr().err
