@@ -12,7 +12,7 @@ from jaxrl.config.schema import RewardConfig
 from jaxrl.errors import InputError, suggest
 from jaxrl.rewards import adapters
 from jaxrl.rewards.built_in import BUILT_IN, READ_ANSWERS, on_whole_turn
-from jaxrl.rewards.table import check_name, metric_names
+from jaxrl.rewards.table import check_name, metric_names, setting_of
 from jaxrl.rewards.tasks import Scope, TrainerState
 from jaxrl.types import Submission, as_metrics, as_reward
 
@@ -105,15 +105,16 @@ def _load(
         if arguments:
             raise InputError(f"reward.arguments: {spec} is built in, and takes no arguments.")
         return RewardFunction(spec=spec, style="", scope="sample", call=on_whole_turn(spec, config))
+    setting = setting_of(spec, config.by_source)
     if ":" not in spec:
         raise InputError(
-            f"reward.functions: {spec!r} is not built in ({', '.join(BUILT_IN)}), "
+            f"{setting}: {spec!r} is not built in ({', '.join(BUILT_IN)}), "
             f"nor file.py:function or module:function.{suggest(spec, BUILT_IN)}"
         )
     style, location = split_style(spec)
-    function = find_function("reward.functions", location)
+    function = find_function(setting, location)
     if _is_factory(function, style, arguments):
-        function = _make(spec, function, arguments)
+        function = _make(f"{setting}: {spec}", function, arguments)
         arguments = {}
     if isinstance(spec, GivenFunction):
         style = _style_of(function)
@@ -126,7 +127,7 @@ def _load(
         }
         problem = problems.get(style, f"{style} could not call {spec}")
         with_arguments = f" with reward.arguments {sorted(arguments)}" if arguments else ""
-        raise InputError(f"reward.functions: {problem}{with_arguments}: {error}.") from error
+        raise InputError(f"{setting}: {problem}{with_arguments}: {error}.") from error
 
 
 def _adapt(
@@ -191,9 +192,9 @@ def _is_factory(function: Callable[..., Any], style: str, arguments: Arguments) 
     return can_be_made and (starts_with_setting or not _takes(function, "sample", **arguments))
 
 
-def _make(spec: str, factory: Callable[..., Any], arguments: Arguments) -> Callable[..., Any]:
+def _make(entry: str, factory: Callable[..., Any], arguments: Arguments) -> Callable[..., Any]:
     problem = (
-        f"reward.functions: {spec} takes no sample, `completions` or `solution_str`, so it was "
+        f"{entry} takes no sample, `completions` or `solution_str`, so it was "
         f"called with reward.arguments {dict(arguments)} to make the reward function"
     )
     try:

@@ -17,7 +17,7 @@ from jaxrl.rewards.built_in import is_tag
 from jaxrl.rewards.choice import gold_letter
 from jaxrl.rewards.notation import is_number
 from jaxrl.rewards.process import WorkerProcess
-from jaxrl.rewards.table import RewardTable
+from jaxrl.rewards.table import RewardTable, setting_of
 from jaxrl.rewards.tasks import Outcome, Scope, Task, TrainerState, total
 from jaxrl.rewards.transfer import pickle_functions
 from jaxrl.types import Sample, Score, Submission
@@ -61,7 +61,7 @@ class RewardPool:
         self._state = TrainerState()
         self._table = RewardTable(config)
         worker_config = self._table.worker_config
-        pickled_functions = pickle_functions(worker_config.functions)
+        pickled_functions = pickle_functions(worker_config.functions, config.by_source)
         self._workers = [WorkerProcess(worker_config, pickled_functions) for _ in range(count)]
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         self._jobs: collections.deque[_Job] = collections.deque()
@@ -96,8 +96,9 @@ class RewardPool:
         for entry in self._table.entries(source):
             for name in self._loaded[entry.position].columns:
                 if name not in columns:
+                    listed_in = setting_of(entry.spec, self._config.by_source)
                     raise InputError(
-                        f"reward.functions: {entry.spec} takes `{name}`, which is no column of "
+                        f"{listed_in}: {entry.spec} takes `{name}`, which is no column of "
                         f"{setting} and is not in reward.arguments.{suggest(name, columns)}"
                     )
 

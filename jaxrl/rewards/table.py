@@ -1,7 +1,7 @@
 """All of a run's reward functions in one table, and which of them score each source."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxrl.config.functions import function_name
@@ -26,9 +26,7 @@ class RewardTable:
     def __init__(self, config: RewardConfig) -> None:
         specs = config.all_functions
         self.names = metric_names(specs)
-        self.worker_config = dataclasses.replace(
-            config, functions=specs, by_source=None, weights=None
-        )
+        self.worker_config = dataclasses.replace(config, functions=specs, weights=None)
         """The settings of a reward process, with all the functions as one list."""
         by_name = config.weights if isinstance(config.weights, dict) else {}
         for name in by_name:
@@ -58,6 +56,12 @@ def metric_names(specs: Sequence[str]) -> list[str]:
     """Each function's name in the metrics. Those that share one get their positions added."""
     names = [function_name(spec) for spec in specs]
     return [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names)]
+
+
+def setting_of(spec: str, by_source: Mapping[str, Sequence[str]] | None) -> str:
+    """A setting that lists this function, for a message to name."""
+    is_by_source = any(spec in own for own in (by_source or {}).values())
+    return "reward.by_source" if is_by_source else "reward.functions"
 
 
 def check_name(setting: str, name: str, specs: Sequence[str]) -> None:

@@ -6,11 +6,12 @@ never runs the script. A function of a module goes by its name, and the worker i
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxrl.config.callables import GivenFunction, was_given
 from jaxrl.config.functions import find_function
 from jaxrl.errors import InputError
+from jaxrl.rewards.table import setting_of
 
 _ADVICE = (
     "Make clients, locks and open files inside the function, or put it in a file and name it as "
@@ -18,7 +19,9 @@ _ADVICE = (
 )
 
 
-def pickle_functions(specs: Sequence[str]) -> bytes:
+def pickle_functions(
+    specs: Sequence[str], by_source: Mapping[str, Sequence[str]] | None = None
+) -> bytes:
     """The given functions among `specs`, pickled in order. Globals that they share stay shared."""
     given = [spec for spec in specs if was_given(spec)]
     if not given:
@@ -28,12 +31,13 @@ def pickle_functions(specs: Sequence[str]) -> bytes:
     stream = io.BytesIO()
     pickler = cloudpickle.Pickler(stream)
     for spec in given:
-        function = find_function("reward.functions", spec)
+        setting = setting_of(spec, by_source)
+        function = find_function(setting, spec)
         try:
             pickler.dump(function)
         except Exception as error:  # pickling runs the user's own code
             raise InputError(
-                f"reward.functions: {spec} cannot be pickled for the reward processes: "
+                f"{setting}: {spec} cannot be pickled for the reward processes: "
                 f"{type(error).__name__}: {error}. {_ADVICE}"
             ) from error
     return stream.getvalue()

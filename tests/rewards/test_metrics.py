@@ -7,6 +7,7 @@ import pytest
 
 from jaxrl import Sample
 from jaxrl.config.parse import parse
+from jaxrl.errors import InputError
 from jaxrl.rewards.pool import RewardPool
 from jaxrl.types import Submission
 from tests.rewards.scoring import inline, score
@@ -94,3 +95,12 @@ def test_one_pool_gives_each_source_its_own_functions_in_its_own_order():
         pool.close()
     found = [(scores[i].reward, scores[i].parts, scores[i].correct) for i in (0, 2, 4)]
     assert found == [(2, (0, 2), False), (100, (100,), True), (22, (2, 10), True)]
+
+
+@pytest.mark.parametrize(
+    "spec", ["<function from Python>:of_a_stored_run", "missing.py:judge", "exakt", "math:pow"]
+)
+def test_an_error_names_the_setting_that_lists_the_function(spec):
+    settings = {"reward.by_source": {"a": [spec]}, "reward.workers_per_host": 1}
+    with pytest.raises(InputError, match=r"^reward\.by_source: "):
+        RewardPool(parse({}, settings).reward)
