@@ -3,6 +3,7 @@
 Grain's own mixer rounds its weights, and cannot change them from step to step.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from fractions import Fraction
 
@@ -18,8 +19,8 @@ WeightSchedule = Callable[[int], Weights]
 _SETTING = "data.weights"
 _WEIGHT_DENOMINATOR = 10**6
 """Relative to the largest, a weight is read as a fraction this simple, so 0.3 to 0.1 is 3 to 1."""
-_CREDIT_DENOMINATOR = 10**18
-"""Weights that keep changing would otherwise make the credits ever longer fractions."""
+_SCALE = 10**18
+"""About what a weight of 1 is as a whole number: so much that rounding the credits is harmless."""
 
 
 def load_schedule(spec: str, sources: Collection[str], hosts: HostGroup) -> WeightSchedule:
@@ -59,23 +60,43 @@ def as_fractions(weights: Weights) -> dict[str, Fraction]:
 
 
 class RoundRobin:
-    """Smooth weighted round-robin, in exact arithmetic.
+    """Smooth weighted round-robin.
 
-    At each turn every source gains its share as credit. The one with the most is chosen, and pays
-    1. With fixed weights the choices repeat, and every period has exactly those shares.
+    At each turn every source gains its weight as credit. The one with the most is chosen, and pays
+    the sum of the weights. With fixed weights the choices repeat, and every period has exactly
+    those shares. It counts in whole numbers, as fractions would make many sources slow.
     """
 
-    def __init__(self, names: Collection[str]) -> None:
-        self.credits = dict.fromkeys(names, Fraction(0))
+    def __init__(self, credits: Mapping[str, Fraction]) -> None:
+        """`credits` has each source's, in turns. They begin at 0."""
+        self._price = math.lcm(*(credit.denominator for credit in credits.values()))
+        """The credit that one turn costs."""
+        self._credits = {name: int(credit * self._price) for name, credit in credits.items()}
+        self._weights: Mapping[str, Fraction] = {}
+        self._gains: dict[str, int] = {}
+
+    def credit(self, name: str) -> Fraction:
+        """A source's credit, in turns."""
+        return Fraction(self._credits[name], self._price)
 
     def choose(self, weights: Mapping[str, Fraction]) -> str:
         """One of the sources in `weights`. The others keep their credit for later."""
         if len(weights) == 1:
             return next(iter(weights))
-        total = sum(weights.values())
-        for name, weight in weights.items():
-            credit = self.credits[name] + weight / total
-            self.credits[name] = credit.limit_denominator(_CREDIT_DENOMINATOR)
-        chosen = max(sorted(weights), key=self.credits.__getitem__)
-        self.credits[chosen] -= 1
+        if weights != self._weights:
+            self._change_weights(weights)
+        for name, gain in self._gains.items():
+            self._credits[name] += gain
+        chosen = max(self._gains, key=self._credits.__getitem__)
+        self._credits[chosen] -= self._price
         return chosen
+
+    def _change_weights(self, weights: Mapping[str, Fraction]) -> None:
+        """Make the weights whole numbers, exactly if they are simple, and convert the credits."""
+        denominator = math.lcm(*(weight.denominator for weight in weights.values()))
+        scale = _SCALE if denominator > _SCALE else _SCALE // denominator * denominator
+        self._weights = weights
+        self._gains = {name: max(1, round(weights[name] * scale)) for name in sorted(weights)}
+        price = sum(self._gains.values())
+        self._credits = {name: round(self.credit(name) * price) for name in self._credits}
+        self._price = price

@@ -46,7 +46,7 @@ class PromptSource:
         if isinstance(weights, Mapping):
             self._weights = as_fractions(weights)
         self._may_be_drawn = list(self._weights)
-        self._turns = RoundRobin(sources)
+        self._turns = RoundRobin(dict.fromkeys(sources, Fraction(0)))
         self._step = 0
         self._next_index = 0
         self.skipped = 0
@@ -109,10 +109,13 @@ class PromptSource:
     def take(self, count: int) -> list[Draw]:
         """The next `count` draws, across epochs; or fewer, if no more are left to draw."""
         draws: list[Draw] = []
-        while len(draws) < count and (weights := self._open_weights()):
+        weights = self._open_weights()
+        rows_left = self.remaining
+        while weights and rows_left and len(draws) < count:
             name = self._turns.choose(weights)
             if not self._rows_left(name):  # Earlier weights have put it ahead of the others.
                 continue
+            rows_left -= 1
             stream = self._streams[name]
             skipped_before = stream.skipped
             row = stream.next_row()
@@ -144,7 +147,7 @@ class PromptSource:
     def get_state(self) -> dict[str, Any]:
         """The state as JSON. Checkpoints store it, so its keys must stay."""
         sources = {
-            name: stream.get_state() | {"credit": str(self._turns.credits[name])}
+            name: stream.get_state() | {"credit": str(self._turns.credit(name))}
             for name, stream in self._streams.items()
         }
         return {"next_index": self._next_index, "skipped": self.skipped, "sources": sources}
@@ -152,9 +155,11 @@ class PromptSource:
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.count_on_from(state)
         # A state without sources is that of the one source's iterator.
-        for name, own in state.get("sources", {"": {"iterator": state}}).items():
+        sources = state.get("sources", {"": {"iterator": state}})
+        for name, own in sources.items():
             self._streams[name].set_state(own)
-            self._turns.credits[name] = Fraction(own.get("credit", 0))
+        credits = {name: Fraction(own.get("credit", 0)) for name, own in sources.items()}
+        self._turns = RoundRobin(credits)
 
     def count_on_from(self, state: Mapping[str, Any]) -> None:
         """Number the draws after those of a state, which may be one of other data."""
@@ -167,8 +172,6 @@ class PromptSource:
 
     def _open_weights(self) -> dict[str, Fraction]:
         """The weights of the sources that take turns now."""
-        if not self.remaining:
-            return {}
         # Without weights, a solved source goes on being skipped, and so stays in the same epoch.
         closed = self.solved_sources if self._has_weights else ()
         return {name: weight for name, weight in self._weights.items() if name not in closed}

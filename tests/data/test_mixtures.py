@@ -103,6 +103,20 @@ def test_weights_that_change_at_every_step_are_followed_and_the_state_stays_smal
     assert len(json.dumps(source.get_state())) < 300
 
 
+def test_many_sources_with_weights_that_are_no_simple_fractions_keep_their_shares():
+    weights = {f"s{i}": (i + 1) ** 0.7 for i in range(40)}
+    whole = mixture(dict.fromkeys(weights, 3), weights=weights)
+    restored = mixture(dict.fromkeys(weights, 3), weights=weights)
+    draws = whole.take(500)
+    restored.set_state(whole.get_state())
+    later = whole.take(500)
+    assert restored.take(500) == later
+    assert restored.get_state() == whole.get_state()
+    counts = Counter(draw.source for draw in draws + later)
+    for name, weight in weights.items():
+        assert abs(counts[name] - 1000 * weight / sum(weights.values())) < 1
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_any_requests_with_restores_anywhere_equal_single_draws(seed):
     generator = random.Random(seed)
