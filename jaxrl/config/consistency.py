@@ -123,6 +123,8 @@ def unused_settings(given: Config) -> list[str]:
         sampling.discard("eval.by_set")
     temperatures = [config.eval.of_set(name).temperature for name in config.data.eval_sets]
     is_synchronous = config.rollout.prompts_in_flight == config.rollout.prompts_per_step
+    names = {*config.data.sources, *config.data.eval_sets}
+    has_own_rewards = bool(names) and names <= set(config.reward.by_source or {})
     # Each rule is a condition, and the settings that have no effect when it holds.
     rules = [
         (bool(config.rollout.agent), _PROMPTS),
@@ -145,6 +147,8 @@ def unused_settings(given: Config) -> list[str]:
         (not algorithm.has_critic, _CRITIC),
         (config.updates_per_step == 1, [*_CLIPS, "algorithm.dual_clip"]),  # the ratio is 1
         (algorithm.supervised or config.run.epoch_limit == 1, ["data.skip_solved_above"]),
+        (has_own_rewards, ["reward.functions"]),
+        (has_own_rewards and isinstance(config.reward.weights, tuple), ["reward.weights"]),
         (not any(temperatures), ["eval.top_p", "eval.top_k"]),
         (config.optimizer.function is not None, _ADAMW),
         (config.optimizer.decay == "constant", _DECAY),

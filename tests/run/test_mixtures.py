@@ -305,3 +305,11 @@ def test_a_run_that_has_used_up_its_epoch_goes_on_with_other_data(fake_train, tm
     run = fake_train(**options, data__train=write_rows(tmp_path / "new.jsonl", 3))
     assert run.column("data/trained") == [2, 4, 6, 7]
     assert run.column("data/offset") == [2, 4, 2, 3]
+
+
+def test_a_list_of_weights_that_no_source_uses_is_warned_of(fake_train, mixed, capsys):
+    options = mixed | {"reward__weights": [0.5], "run__max_steps": 1}
+    fake_train("one", **options, reward__by_source={"few": reward("varied")})
+    assert "no effect" not in capsys.readouterr().err
+    fake_train("all", **options, reward__by_source=dict.fromkeys(["few", "many"], reward("varied")))
+    assert "no effect: reward.functions, reward.weights" in capsys.readouterr().err
