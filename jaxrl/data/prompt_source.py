@@ -96,12 +96,15 @@ class PromptSource:
     def start_step(self, step: int) -> None:
         """Make the next draws those of this step. All hosts call this together."""
         self._step = step
-        if self._schedule is None:
-            return
-        self._weights = as_fractions(self._schedule(step))
+        if self._schedule is not None:
+            self._weights = as_fractions(self._schedule(step))
+            self.check_step_has_rows()
+
+    def check_step_has_rows(self) -> None:
+        """Raise if this step's weights ask only for solved sources, though others are left."""
         if set(self._weights) <= set(self.solved_sources) and not self.is_solved:
             raise SharedRunError(
-                f"Step {step} has nothing to draw: data.weights gives it only "
+                f"Step {self._step} has nothing to draw: data.weights gives it only "
                 f"{', '.join(self._weights)}, where every row is solved. Change data.weights or "
                 "data.skip_solved_above."
             )

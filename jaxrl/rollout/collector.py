@@ -94,6 +94,8 @@ class Collector:
             self.source.observe(finished)
             ready += self._sift(finished, collection)
             chosen = self._choose(ready, running, version)
+        if not chosen:
+            self.source.check_step_has_rows()
         running = rollout.catch_up(running)
 
         collection.accepted.extend(chosen[index] for index in sorted(chosen))

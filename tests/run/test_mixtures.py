@@ -197,6 +197,15 @@ def test_a_run_ends_when_all_is_solved_and_goes_on_without_the_curriculum(
     assert fake_train(**options | without).summary["step"] == 6
 
 
+def test_a_step_whose_sources_are_solved_on_the_way_blames_the_weights(fake_train, mixed, tmp_path):
+    mixed["data__train"]["few"] = write_rows(tmp_path / "easy.jsonl", rows(4, right=4))
+    options = mixed | CURRICULUM | {"rollout__drop_uniform_groups": True}
+    options["data__weights"] = lambda step: {"many": step < 2, "few": step >= 2}
+    with pytest.raises(RunError, match=r"Step 2 .* only few, where every row is solved"):
+        fake_train(**options)
+    assert Folder(tmp_path / "run").saved_steps == [1]
+
+
 @pytest.mark.parametrize("weights", [None, {"few": 3, "many": 1}, own("shifting_weights")])
 def test_a_run_that_is_stopped_again_and_again_is_the_same_run(
     fake_train, mixed, tmp_path, weights
