@@ -84,8 +84,7 @@ def _start(
 
         workdir.acquire()
         progress.say(f"using {describe_layout(parts.engine)}")
-        has_new_rows = not saved or has_other_data(saved, parts.state)
-        _warn_at_start(parts, progress, checks_rows=hosts.is_leader and has_new_rows)
+        _warn_at_start(parts, progress, checks_rows=hosts.is_leader and _has_new_rows(parts, saved))
         for trainer in parts.engine.trainers:
             stack.callback(trainer.wait_for_compilation)
         _load(parts, saved, workdir, progress)
@@ -115,6 +114,15 @@ def _check_critic_path(config: Config, workdir: Workdir, hosts: HostGroup) -> No
             "critic.path names this run, whose checkpoints come and go, and every resume needs the "
             "critic's starting model. Export that checkpoint, and name the export."
         )
+
+
+def _has_new_rows(parts: Parts, saved: RunState | None) -> bool:
+    """Whether there may be rows that no earlier start has warned of."""
+    if not saved or has_other_data(saved, parts.state):
+        return True
+    before = saved.config
+    now = parts.state.config
+    return (before.data.eval, before.eval) != (now.data.eval, now.eval)
 
 
 def _warn_at_start(parts: Parts, progress: Progress, *, checks_rows: bool) -> None:

@@ -317,3 +317,14 @@ def test_samples_are_refused_where_an_evaluation_has_none(sets, tmp_path, capsys
     flags = helpers.flags(**sets, algorithm__name=name)
     assert command("eval", *flags, f"--samples={tmp_path}/samples.jsonl") == 2
     assert f"{name} is evaluated by its loss" in capsys.readouterr().err
+
+
+def test_a_resume_says_when_a_longer_limit_drops_rows_of_a_set(fake_train, sets, capsys):
+    options = sets | {"data__long_prompts": "drop"}
+    fake_train(**options)
+    context = helpers.model(helpers.config()).spec.max_position_embeddings
+    capsys.readouterr()
+    run = fake_train(**options, run__max_steps=3, eval__max_new_tokens=context - 5)
+    dropped = 10 - run.evaluations[-1]["eval/large/prompts"]
+    assert dropped > 0
+    assert f"data.eval large: dropped {dropped} overlong" in capsys.readouterr().err
