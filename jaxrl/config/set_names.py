@@ -6,7 +6,6 @@ from typing import Any
 
 from jaxrl.config.schema import Config
 from jaxrl.errors import InputError, suggest
-from jaxrl.types import as_reward
 
 
 def check_mixture(config: Config) -> None:
@@ -34,7 +33,7 @@ def check_weights(weights: Any, sources: Collection[str], setting: str) -> dict[
     for name, weight in weights.items():
         if name not in sources:
             raise InputError(f"{setting}: {_none_of(str(name), 'the sources', sources)}")
-        if not 0 <= as_reward(weight) < math.inf:  # An optax schedule gives an array.
+        if not _is_weight(weight):
             raise InputError(f"{setting}: {name} must be a number from 0 up, not {weight!r:.100}.")
     for name in sources:
         if name not in weights:
@@ -58,6 +57,14 @@ def unknown_names(config: Config) -> list[str]:
         for name in config.reward.by_source or {}
         if name not in known
     ]
+
+
+def _is_weight(value: Any) -> bool:
+    """Whether it is a finite number from 0 up, or an array of one, as optax's schedules give."""
+    try:
+        return not isinstance(value, str | bytes) and 0 <= float(value) < math.inf
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def _none_of(name: str, kind: str, known: Collection[str]) -> str:
