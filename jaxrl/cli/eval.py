@@ -5,6 +5,7 @@ import itertools
 import json
 
 from jaxrl.cli.flags import add_processes, add_step, join_processes, read_model
+from jaxrl.config.consistency import check_evaluation_samples
 from jaxrl.errors import InputError
 from jaxrl.storage.failures import explaining
 from jaxrl.storage.paths import is_in_bucket, locate_workdir, write_atomically
@@ -24,11 +25,7 @@ def run(flags: argparse.Namespace) -> None:
     from jaxrl.run.sample_records import sample_records
 
     if flags.samples is not None:
-        if config.algorithm.supervised:
-            raise InputError(
-                f"--samples: {config.algorithm.name} is evaluated by its loss, and samples "
-                "nothing. To sample, add --config.algorithm.name=grpo."
-            )
+        check_evaluation_samples(config)
         hosts.broadcast(lambda: _check_new_file(flags.samples))
     result = evaluate(config, checkpoint, hosts)
     if not hosts.is_leader:

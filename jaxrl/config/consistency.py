@@ -103,6 +103,15 @@ def check_training(config: ResolvedConfig) -> None:
         )
 
 
+def check_evaluation_samples(config: Config) -> None:
+    """Refuse `jaxrl eval --samples` where an evaluation has none."""
+    if config.algorithm.supervised:
+        raise InputError(
+            f"--samples: {config.algorithm.name} is evaluated by its loss, and samples nothing. "
+            "To sample, add --config.algorithm.name=grpo."
+        )
+
+
 def changed_scoring(config: Config) -> list[str]:
     """The settings of the reward functions that were changed from their defaults."""
     defaults = flatten(Config())
