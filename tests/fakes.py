@@ -188,7 +188,7 @@ class InlineRewards(RewardPool):
 
 
 def inline_rewards():
-    return mock.patch("jaxrl.run.build.RewardPool", InlineRewards)
+    return mock.patch("jaxrl.run.builder.rewards.RewardPool", InlineRewards)
 
 
 @contextlib.contextmanager
@@ -197,8 +197,8 @@ def fake_engine(devices=1):
     with (
         helpers.only_devices(devices),
         inline_rewards(),
-        mock.patch("jaxrl.run.build.Sampler", FakeSampler),
-        mock.patch("jaxrl.run.build.Trainer", FakeTrainer),
+        mock.patch("jaxrl.run.builder.samplers.Sampler", FakeSampler),
+        mock.patch("jaxrl.run.builder.engine.Trainer", FakeTrainer),
         mock.patch("jaxrl.run.saving.checkpoint_items", _checkpoint_items),
     ):
         yield

@@ -24,7 +24,7 @@ from jaxrl.config.resolve import resolve
 from jaxrl.distributed.hosts import HostGroup
 from jaxrl.distributed.mesh import training_mesh
 from jaxrl.models.loading import open_model
-from jaxrl.run import build
+from jaxrl.run import builder
 from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sequence import Request
 from jaxrl.types import Draw, Group, Prompt, Score, Trajectory
@@ -99,8 +99,8 @@ def train(workdir, devices=1, **changes):
 
 def sampler(config, model, prompts, group_size):
     """A sampler that is sized for a group for each prompt."""
-    demand = build.sampler_demand(config, model, len(prompts), group_size, max(map(len, prompts)))
-    return build.build_sampler(config, model, demand)
+    demand = builder.sampler_demand(config, model, len(prompts), group_size, max(map(len, prompts)))
+    return builder.build_sampler(config, model, demand)
 
 
 def sample(config, sampler, params, prompts, group_size):

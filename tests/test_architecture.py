@@ -39,7 +39,7 @@ def test_only_the_config_the_resume_check_and_the_builder_ask_for_the_mode():
         for file in PACKAGE.rglob("*.py")
         if file.parent.name != "config" and asks_for_the_mode(file.read_text())
     }
-    assert asking == {"run/build.py", "run/resume.py"}
+    assert {name for name in asking if not name.startswith("run/builder/")} == {"run/resume.py"}
 
 
 def test_the_five_files_that_explain_a_step_stay_short():

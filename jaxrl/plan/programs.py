@@ -10,7 +10,7 @@ from jaxrl.distributed.mesh import bytes_per_device
 from jaxrl.distributed.program import Program
 from jaxrl.plan.decoding import expected_step
 from jaxrl.plan.workload import Workload
-from jaxrl.run.build import Engine, loss_trainer
+from jaxrl.run.builder import Engine, loss_trainer
 from jaxrl.sampler.sampler import Sampler
 from jaxrl.trainer.loss import StaticLoss
 from jaxrl.trainer.mask_writer import MaskWriter

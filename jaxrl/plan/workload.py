@@ -24,7 +24,7 @@ from jaxrl.models.model import Model, Vocabulary
 from jaxrl.models.network import Network
 from jaxrl.models.revision import check_revision, inherited_commit
 from jaxrl.models.spec import ModelSpec
-from jaxrl.run import build
+from jaxrl.run import builder
 from jaxrl.run.limits import with_eval_limit
 from jaxrl.run.prepare import with_decay_length
 from jaxrl.storage.paths import Location, locate_on_disk, names_in
@@ -59,15 +59,17 @@ class Workload:
         config = resolve(given)
         check_training(config)
         with contextlib.ExitStack() as stack:
-            build.open_rewards(updated(config, {"reward.workers_per_host": 1}), stack)
+            builder.open_rewards(updated(config, {"reward.workers_per_host": 1}), stack)
         read_lora(config.model)
         self.config = config
         self.notes: list[str] = []
         folder = self._find_model(config.model)
         self.spec = read_config(folder, long_rope=has_long_rope(config.model))
-        self._teacher = self._other_model("algorithm.teacher_path", build.teacher_settings(config))
-        self._critic = self._other_model("critic.path", build.critic_settings(config))
-        self.limits = build.token_limits(config, self.spec)
+        self._teacher = self._other_model(
+            "algorithm.teacher_path", builder.teacher_settings(config)
+        )
+        self._critic = self._other_model("critic.path", builder.critic_settings(config))
+        self.limits = builder.token_limits(config, self.spec)
         self._tokenizer = None
         if {"tokenizer.json", "tokenizer.model"}.intersection(names_in(folder)):
             template = chat_template_path(config.model)
@@ -77,7 +79,7 @@ class Workload:
         self.lengths = np.concatenate(
             [self._row_lengths(name, paths, held_out=False) for name, paths in sources.items()]
         )
-        longest = build.batch_demand(config, self.spec, self.lengths).longest_positions
+        longest = builder.batch_demand(config, self.spec, self.lengths).longest_positions
         check_budget(config.optimizer.micro_batch_tokens_per_shard, longest)
         self.eval_lengths = [
             self._row_lengths(name, paths, held_out=True)
@@ -86,7 +88,7 @@ class Workload:
         self.rows = len(self.lengths) if config.data.train else None
         self._note_assumed_lengths()
 
-    def engine(self, devices: Sequence[Any]) -> build.Engine:
+    def engine(self, devices: Sequence[Any]) -> builder.Engine:
         """The trainer, algorithm and sampler that the run would have on these devices."""
         config = with_decay_length(self.config, planned_updates=1)  # No program depends on it.
         vocabulary: Vocabulary = self._tokenizer or _AssumedVocabulary(self.spec.vocab_size)
@@ -101,7 +103,7 @@ class Workload:
         )
 
         def lay_out(other: _OtherModel, *, is_critic: bool) -> Model:
-            with build.errors_about(other.setting):
+            with builder.errors_about(other.setting):
                 return Model(
                     spec=dataclasses.replace(other.spec, has_value_head=is_critic),
                     vocabulary=vocabulary,
@@ -114,7 +116,7 @@ class Workload:
 
         teacher = lay_out(self._teacher, is_critic=False) if self._teacher else None
         critic = lay_out(self._critic, is_critic=True) if self._critic else None
-        return build.build_engine(
+        return builder.build_engine(
             config, model, teacher, self.lengths, self.eval_lengths, critic=critic, must_fit=False
         )
 
@@ -142,19 +144,19 @@ class Workload:
     def _other_model(self, setting: str, settings: ModelConfig | None) -> _OtherModel | None:
         if settings is None:
             return None
-        with build.errors_about(setting):
+        with builder.errors_about(setting):
             spec = read_config(self._find_model(settings), long_rope=has_long_rope(settings))
         return _OtherModel(setting=setting, settings=settings, spec=spec)
 
     def _row_lengths(self, name: str, paths: Paths, *, held_out: bool) -> np.ndarray:
         config = self.config
         if self._tokenizer and paths:
-            prompts = build.read_prompts(
+            prompts = builder.read_prompts(
                 config, name, self.spec, self._tokenizer, held_out=held_out
             )
             return prompts.lengths
         rows = len(read_source(paths, config.data.prompt_key)) if paths else 1
-        limits = build.token_limits(
+        limits = builder.token_limits(
             with_eval_limit(config, name) if held_out else config, self.spec
         )
         return np.full(rows, 0 if limits.episode_tokens else limits.row_tokens)

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxrl.config.parse import updated
 from jaxrl.config.resolve import ResolvedConfig
-from jaxrl.run.build import Engine, token_limits
+from jaxrl.run.builder import Engine, token_limits
 from jaxrl.trainer.trainer import Trainer
 
 _LIBRARIES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "tokenizers")

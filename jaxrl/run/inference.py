@@ -21,7 +21,7 @@ from jaxrl.metrics.progress import Progress
 from jaxrl.models.hf.export import export_model
 from jaxrl.models.loading import TrainedModel, open_model
 from jaxrl.models.network import Params
-from jaxrl.run import build, warnings
+from jaxrl.run import builder, warnings
 from jaxrl.run.evaluators import EvalResult
 from jaxrl.run.limits import prompt_limit
 from jaxrl.run.resume import check_hosts_agree
@@ -76,14 +76,14 @@ def evaluate(given: Config, checkpoint: CheckpointRef | None, hosts: HostGroup) 
         raise InputError("data.eval is not set; give --config.data.eval=FILE.")
     with showing_progress(hosts) as progress, contextlib.ExitStack() as stack:
         with hosts.sync_errors():
-            rewards = build.open_rewards(config, stack)
+            rewards = builder.open_rewards(config, stack)
             policy = InferenceModel(config, checkpoint, hosts)
             model = policy.model
-            sets = build.read_eval_sets(config, model)
+            sets = builder.read_eval_sets(config, model)
             policy.check(progress, {"data.eval": fingerprint(sets)})
-            sampler = build.eval_sampler(config, model, [each.lengths for each in sets.values()])
-            reference = build.eval_reference(config, model, checkpoint)
-            evaluator = build.build_evaluator(
+            sampler = builder.eval_sampler(config, model, [each.lengths for each in sets.values()])
+            reference = builder.eval_reference(config, model, checkpoint)
+            evaluator = builder.build_evaluator(
                 config, model, sampler, rewards, progress, sets, reference
             )
         if hosts.is_leader:
@@ -110,8 +110,8 @@ def sample(
         limit = prompt_limit(config, model.spec)
         if not 0 < len(tokens) <= limit:
             raise InputError(f"The prompt has {len(tokens)} tokens and may have 1 to {limit}.")
-        demand = build.sampler_demand(config, model, 1, count, longest_prompt=len(tokens))
-        sampler = build.build_sampler(config, model, demand)
+        demand = builder.sampler_demand(config, model, 1, count, longest_prompt=len(tokens))
+        sampler = builder.build_sampler(config, model, demand)
         sampler.set_params(*policy.load(progress))
         progress.doing("sampling")
         (completions,) = sampler.sample(

@@ -24,7 +24,7 @@ from jaxrl.metrics.progress import Progress
 from jaxrl.metrics.wandb_writer import check_wandb
 from jaxrl.models.model import Model
 from jaxrl.run import warnings
-from jaxrl.run.build import reward_names, training_rewards
+from jaxrl.run.builder import reward_names, training_rewards
 from jaxrl.run.checks import NothingPassed
 from jaxrl.run.describe import describe_layout, describe_run
 from jaxrl.run.evaluate import Evaluation

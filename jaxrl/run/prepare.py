@@ -19,7 +19,7 @@ from jaxrl.models.loading import open_model
 from jaxrl.rollout.base import Rollout
 from jaxrl.rollout.collector import Collector
 from jaxrl.rollout.filters import load_filter
-from jaxrl.run import build
+from jaxrl.run import builder
 from jaxrl.run.evaluate import check_best_metric
 from jaxrl.run.evaluators import Evaluator
 from jaxrl.run.resume import check_hosts_agree, check_resume, restore_collector
@@ -37,8 +37,8 @@ class Parts:
     """What a resume changes."""
     sources: NamedSets
     eval_sets: NamedSets
-    rewards: build.Rewards
-    engine: build.Engine
+    rewards: builder.Rewards
+    engine: builder.Engine
     rollout: Rollout
     collector: Collector
     evaluator: Evaluator | None
@@ -55,12 +55,12 @@ def prepare(
     """`saved` is the state of the workdir's checkpoint, and `stack` closes what is opened here."""
     config = resolve(given)
     date = saved.identity.date if saved else hosts.broadcast(lambda: str(datetime.date.today()))
-    rewards = build.open_rewards(config, stack)
+    rewards = builder.open_rewards(config, stack)
     day = datetime.date.fromisoformat(date)
     # Hosts open each model together, so they must first agree on which models there are.
     has_files = {
-        "algorithm.teacher_path": bool(build.teacher_settings(config)),
-        "critic.path": bool(build.critic_settings(config)),
+        "algorithm.teacher_path": bool(builder.teacher_settings(config)),
+        "critic.path": bool(builder.critic_settings(config)),
     }
     check_hosts_agree(config, has_files, hosts)
     commit = saved.identity.hub_commit if saved else None
@@ -69,14 +69,16 @@ def prepare(
     model = open_model(
         config.model, config.mesh, hosts, seed=config.run.seed, date=day, stored_commit=commit
     )
-    sources = build.read_sources(config, model)
+    sources = builder.read_sources(config, model)
     lengths = joined_lengths(sources)
-    eval_sets = build.read_eval_sets(config, model)
+    eval_sets = builder.read_eval_sets(config, model)
     model.check_kernels(progress.warn)
-    teacher = build.open_other_model(config, model, teacher_commit, progress.warn, is_critic=False)
-    critic = build.open_other_model(config, model, critic_commit, progress.warn, is_critic=True)
+    teacher = builder.open_other_model(
+        config, model, teacher_commit, progress.warn, is_critic=False
+    )
+    critic = builder.open_other_model(config, model, critic_commit, progress.warn, is_critic=True)
 
-    source = build.build_prompt_source(config, sources, hosts)
+    source = builder.build_prompt_source(config, sources, hosts)
     identity = RunIdentity(
         date=date,
         planned_updates=saved.identity.planned_updates if saved else _planned(config, source),
@@ -90,20 +92,20 @@ def prepare(
     config = with_decay_length(config, identity.planned_updates)
     collector = Collector(source, config, load_filter(config.rollout.group_filter, hosts), hosts)
     eval_lengths = [held_out.lengths for held_out in eval_sets.values()]
-    engine = build.build_engine(config, model, teacher, lengths, eval_lengths, critic=critic)
-    rewards_in_training = build.training_rewards(config, rewards, sources)
-    build.check_columns(rewards_in_training, "data.train", sources)
-    rollout = build.build_rollout(config, model, engine.sampler, rewards_in_training, progress)
+    engine = builder.build_engine(config, model, teacher, lengths, eval_lengths, critic=critic)
+    rewards_in_training = builder.training_rewards(config, rewards, sources)
+    builder.check_columns(rewards_in_training, "data.train", sources)
+    rollout = builder.build_rollout(config, model, engine.sampler, rewards_in_training, progress)
 
     def make_evaluator(more_bytes: int = 0) -> Evaluator:
         """With `more_bytes` held on each device, its sampler has a smaller pool."""
         held_bytes = sum(engine.held_bytes.values()) + more_bytes
         sampler = engine.sampler
-        if build.needs_eval_sampler(config):
-            sampler = build.eval_sampler(config, model, eval_lengths, held_bytes)
+        if builder.needs_eval_sampler(config):
+            sampler = builder.eval_sampler(config, model, eval_lengths, held_bytes)
         elif more_bytes:
-            sampler = build.training_sampler(config, model, lengths, eval_lengths, held_bytes)
-        return build.build_evaluator(
+            sampler = builder.training_sampler(config, model, lengths, eval_lengths, held_bytes)
+        return builder.build_evaluator(
             config, model, sampler, rewards, progress, eval_sets, engine.reference_params
         )
 
@@ -166,7 +168,7 @@ def _trainer_state(trainer: Trainer, saved: TrainerState | None) -> TrainerState
     )
 
 
-def _critic_state(engine: build.Engine, saved: CriticState | None) -> CriticState | None:
+def _critic_state(engine: builder.Engine, saved: CriticState | None) -> CriticState | None:
     critic = engine.algorithm.critic
     if critic is None:
         return None

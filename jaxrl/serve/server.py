@@ -12,7 +12,7 @@ from jaxrl.distributed.mesh import platform
 from jaxrl.distributed.randomness import Purpose
 from jaxrl.errors import Interrupted
 from jaxrl.models.model import Model
-from jaxrl.run import build
+from jaxrl.run import builder
 from jaxrl.run.inference import InferenceModel, showing_progress
 from jaxrl.sampler.requests import rollout_params
 from jaxrl.sampler.sampler import Sampler
@@ -41,7 +41,7 @@ def serve(
             policy.check(progress, {})
             sampler = _serving_sampler(config, policy.model)
             eval_key = sampling_key(config.run.seed, Purpose.EVAL)
-            chat = build.chat_format(config, policy.model, progress.warn)
+            chat = builder.chat_format(config, policy.model, progress.warn)
             chat.check_tool_format()
             queue = RequestQueue(
                 chat=chat,
@@ -74,7 +74,7 @@ def _serving_sampler(config: Config, model: Model) -> Sampler:
     default_slots = _CPU_SLOTS if platform(model.mesh) == "cpu" else _ACCELERATOR_SLOTS
     slots = config.rollout.slots_per_replica or default_slots
     sequences = slots * model.mesh.size // model.mesh.shape["tensor"]
-    demand = build.sampler_demand(config, model, sequences, 1, longest_prompt=None)
+    demand = builder.sampler_demand(config, model, sequences, 1, longest_prompt=None)
     # Any request may ask for top-p, and should not wait for a compilation.
     demand = replace(demand, truncation=replace(demand.truncation, top_p=True, keeps_masks=False))
-    return build.build_sampler(config, model, demand)
+    return builder.build_sampler(config, model, demand)

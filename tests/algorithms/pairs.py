@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from jaxrl.rollout.offline import OfflineRollout
-from jaxrl.run import build
+from jaxrl.run import builder
 from jaxrl.types import Group
 from tests import helpers
 from tests.tokenization.chats import byte_tokenizer
@@ -95,9 +95,9 @@ def groups(folder, kind, rows):
         **settings(folder, model__path=folder / kind, data__train=rows, data__shuffle=False)
     )
     model = helpers.model(config)
-    prompts = build.read_prompts(config, "", model.spec, model.tokenizer)
+    prompts = builder.read_prompts(config, "", model.spec, model.tokenizer)
     assert prompts.unused.warnings() == []
-    draws = build.build_prompt_source(config, {"": prompts}, model.hosts).take(len(rows))
+    draws = builder.build_prompt_source(config, {"": prompts}, model.hosts).take(len(rows))
     return OfflineRollout().advance([Group(draw) for draw in draws], 0)
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.run import build
+from jaxrl.run import builder
 from tests import helpers
 from tests.models import tiny
 from tests.trainer import support
@@ -37,8 +37,8 @@ def make_engine(tmp_path, teacher_name=None, **settings):
             helpers.config(**tiny.save_config(teacher_name, tmp_path / "teacher"))
         )
     config = helpers.config(algorithm__kl_weight=0.1, **settings)
-    with mock.patch.object(build, "training_sampler"):
-        engine = build.build_engine(config, helpers.model(config), teacher, np.array([8]), [])
+    with mock.patch.object(builder.engine, "training_sampler"):
+        engine = builder.build_engine(config, helpers.model(config), teacher, np.array([8]), [])
     for trainer in (engine.trainer, *engine.algorithm.frozen_models.values()):
         trainer.load().params = trainer.model.place(tiny.noisy_params(trainer.model))
     return engine

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxrl.algorithms.ppo import gae
-from jaxrl.run import build
+from jaxrl.run import builder
 from jaxrl.types import Turn
 from tests import fakes, helpers
 from tests.models import tiny
@@ -225,8 +225,8 @@ def test_a_critic_uses_its_own_routers_beside_a_reference_and_a_teacher(tmp_path
     settings = tiny.save_config("qwen3_moe", tmp_path) | {"algorithm__teacher_path": tmp_path}
     config = helpers.config(**PPO, **settings, algorithm__kl_weight=0.1)
     model = helpers.model(config)
-    with mock.patch.object(build, "training_sampler"):
-        engine = build.build_engine(config, model, model, np.array([8]), [])
+    with mock.patch.object(builder.engine, "training_sampler"):
+        engine = builder.build_engine(config, model, model, np.array([8]), [])
     routes = np.tile(np.uint8([6, 1]), (6, 2, 1))
     samples = [
         response([4, 7, 13, 6], 1.0, routes=routes),

@@ -14,7 +14,7 @@ from jaxrl.plan.pod import PodPlan
 from jaxrl.plan.topology import pod_devices
 from jaxrl.plan.traffic import conditionals, open_loops
 from jaxrl.plan.workload import Workload
-from jaxrl.run.build import build_sampler, sampler_demand
+from jaxrl.run.builder import build_sampler, sampler_demand
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.usefixtures("gpu_compiler")

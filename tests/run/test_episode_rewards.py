@@ -71,7 +71,7 @@ def test_texts_that_are_scored_at_once_in_a_real_process_each_get_their_own_rewa
 
     settings = options | {"rollout__agent": several, "reward__functions": [length]}
     with fakes.fake_engine():
-        monkeypatch.setattr("jaxrl.run.build.RewardPool", fakes.RewardPool)
+        monkeypatch.setattr("jaxrl.run.builder.rewards.RewardPool", fakes.RewardPool)
         jaxrl.train(parse({}, helpers.settings(**settings)), tmp_path)
         monkeypatch.undo()
     run = helpers.Folder(tmp_path)

@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 from jaxrl.config.consistency import unused_settings
 from jaxrl.config.parse import parse
-from jaxrl.run.build import batch_demand
+from jaxrl.run.builder import batch_demand
 from jaxrl.sampler.requests import rollout_params
 from tests import helpers, truncated
 from tests.helpers import Folder, assert_identical, assert_same_to_rounding

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.run import build
+from jaxrl.run import builder
 from jaxrl.storage.paths import locate
 from jaxrl.trainer import passes
 from jaxrl.trainer.sizes import BatchSizer
@@ -27,8 +27,8 @@ def engine(longest_prompt=8, devices=1, **settings):
     config = helpers.config(**settings)
     model = helpers.model(config, devices)
     teacher = model if config.algorithm.teacher_path else None
-    with mock.patch.object(build, "training_sampler"):
-        built = build.build_engine(config, model, teacher, np.array([longest_prompt]), [])
+    with mock.patch.object(builder.engine, "training_sampler"):
+        built = builder.build_engine(config, model, teacher, np.array([longest_prompt]), [])
     return built.trainer, built.algorithm
 
 
