@@ -8,6 +8,7 @@ from benchmarks import gpu_check
 from tests import helpers
 
 
+@pytest.mark.slow
 def test_every_check_of_make_test_gpu_runs_at_toy_size():
     process = subprocess.run(
         ["make", "test-gpu", f"PYTHON={sys.executable}", "GPU_CHECK_FLAGS=--toy"],

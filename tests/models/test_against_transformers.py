@@ -122,6 +122,7 @@ def test_lora_exports_merged_and_as_an_adapter_that_peft_and_jaxrl_load(train, t
     assert max(largest_errors(adapted, TEXTS, **settings)) < 1e-4
 
 
+@pytest.mark.slow
 def test_smollm2_gives_transformers_logprobs(smollm2):
     texts = ["Largest of 37, 82, 15? Number only.", "Why is the sky blue? " * 20]
     settings = {"model__path": smollm2, "model__random_weights": False}

@@ -40,7 +40,7 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("name", "sizes", "settings", "stacked"),
     [
-        ("qwen3_moe", ONLY_EXPERTS, {"mesh__data": 2, "mesh__expert": 2}, False),
+        slow("qwen3_moe", ONLY_EXPERTS, {"mesh__data": 2, "mesh__expert": 2}, False),
         ("llama3", {}, {"model__lora_rank": 8, "model__lora_targets": ["down_proj"]}, True),
         slow("llama2", {}, {"model__remat": True}, True),
         slow("llama3", {}, {"model__lora_rank": 8, "model__remat": True}, False),

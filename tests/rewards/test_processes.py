@@ -33,7 +33,7 @@ async def forks_later(sample):
 def answers_for_another(sample):
     if sample.completion:
         (connection,) = (x for x in gc.get_objects() if isinstance(x, Connection))
-        connection.send(Reply(Task("sample", (77,)), [Outcome({0: 77.0})]))
+        connection.send(Reply(Task((0,), (77,)), [Outcome({0: 77.0}, {})]))
     return sample.sample_index
 
 def terminates(sample):

@@ -334,7 +334,7 @@ def test_a_killed_run_in_lockstep_resumes_bit_for_bit(
 @pytest.mark.parametrize(
     ("changes", "unbroken"),
     [
-        pytest.param(CARRYING, "carrying", id="lockstep"),
+        pytest.param(CARRYING, "carrying", id="lockstep", marks=pytest.mark.slow),
         pytest.param(CARRYING | EAGER, "carrying", id="eager"),
         pytest.param(EAGER, "baseline", id="eager and synchronous", marks=pytest.mark.slow),
     ],
