@@ -36,13 +36,14 @@ class Reaper:
         os.register_at_fork(after_in_child=self._report_fork)
 
     def reap(self) -> None:
-        """End the other processes now, and the reaper with them."""
+        """End the other processes now. The reaper goes last, and takes over if this is cut off."""
         if os.getpid() != self._owner:  # A fork of the user's has run on to the program's end.
             return
+        children = set(psutil.Process().children()) - self._inherited
+        others = [child for child in children if child.pid != self._process.pid]
+        _end_all([*others, *_marked(self._mark)])
         self._process.kill()
         self._process.wait()
-        children = set(psutil.Process().children()) - self._inherited
-        _end_all([*children, *_marked(self._mark)])
 
     def _report_fork(self) -> None:
         """A fork shows its parent's first environment, with no mark, so it reports its own id."""

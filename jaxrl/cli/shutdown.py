@@ -21,6 +21,8 @@ GRACE_SECONDS = 5.0
 """The time for all threads together, and then for an exit handler."""
 _GRACE_PERIODS = 6
 """After this many, the process ends even if a handler cannot be interrupted."""
+_CLEAN_UP_SECONDS = 15.0
+"""The time after that to end other processes, which may resist for 2 s, and to flush files."""
 
 
 class _OutOfTime(BaseException):
@@ -35,10 +37,11 @@ def exit_process(status: int, reaper: Reaper) -> NoReturn:
         finally:
             os._exit(status)
 
+    patience = GRACE_SECONDS * _GRACE_PERIODS
     timers = [
-        _start_timer(GRACE_SECONDS * _GRACE_PERIODS, exit_now),
+        _start_timer(patience, exit_now),
         # A flush may block too, if a stuck thread is writing to that file.
-        _start_timer(GRACE_SECONDS * (_GRACE_PERIODS + 1), lambda: os._exit(status)),
+        _start_timer(patience + _CLEAN_UP_SECONDS, lambda: os._exit(status)),
     ]
     _finish_threads_and_handlers()
     if set(threading.enumerate()) - {threading.main_thread(), *timers}:

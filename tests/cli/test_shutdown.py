@@ -105,9 +105,18 @@ def test_a_thread_that_is_nearly_done_finishes(fork, config):
     assert "warning" not in err
 
 
-def test_processes_end_with_the_program(fork, config, left_running):
-    finish(fork("plan", config(START_PROCESSES, BLOCK_THE_EXIT)), 2, NO_HANG)
+@pytest.mark.parametrize("grace", [0.3, 0.05], ids=["within the grace", "after the grace"])
+def test_processes_end_with_the_program(fork, config, left_running, grace):
+    code = config(START_PROCESSES, BLOCK_THE_EXIT, f"shutdown.GRACE_SECONDS = {grace}")
+    finish(fork("plan", code), 2, NO_HANG)
     assert left_running() == []
+
+
+def wait_until_none(left_running):
+    deadline = time.monotonic() + NO_HANG
+    while left_running() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return left_running()
 
 
 def test_processes_end_when_the_program_is_killed(fork, config, left_running, tmp_path):
@@ -116,10 +125,17 @@ def test_processes_end_when_the_program_is_killed(fork, config, left_running, tm
     assert len(left_running()) == 4
     process.kill()
     assert process.wait(NO_HANG) == -signal.SIGKILL
-    deadline = time.monotonic() + NO_HANG
-    while left_running() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert left_running() == []
+    assert wait_until_none(left_running) == []
+
+
+def test_processes_end_when_the_program_is_killed_while_it_ends_them(fork, config, left_running):
+    kill_when_asked_to_end = """
+script = "trap 'kill -KILL $PPID; exit' TERM; echo; sleep 600 & wait"
+subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE).stdout.readline()
+"""
+    process = fork("plan", config(START_PROCESSES, kill_when_asked_to_end))
+    assert process.wait(NO_HANG) == -signal.SIGKILL
+    assert wait_until_none(left_running) == []
 
 
 def test_a_child_that_the_program_inherits_from_its_shell_is_spared(tmp_path):
