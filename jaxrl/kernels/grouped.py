@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrl.kernels.costly import costly
 from jaxrl.kernels.experts import ExpertInputs
 from jaxrl.kernels.groups import Groups, collect, sort_routes, spread
 
@@ -33,9 +34,10 @@ class GroupedExperts:
     def __call__(self, inputs: ExpertInputs) -> Float[Array, "tokens embed"]:
         dtype = inputs.x.dtype
         count = len(inputs.down)
-        groups = sort_routes(inputs.routes, count, self.tile_rows(inputs.routes.size / count))
+        tile_rows = self.tile_rows(inputs.routes.size / count)
+        groups = costly(sort_routes(inputs.routes, count, tile_rows))
         both = _project(self, spread(inputs.x, groups), inputs.gate_up.astype(dtype), groups)
-        gate, up = jnp.split(both.astype(jnp.float32), 2, axis=-1)
+        gate, up = jnp.split(costly(both).astype(jnp.float32), 2, axis=-1)
         # Weighted here and not at the end, the backward pass does not need the last product.
         weights = spread(inputs.weights.reshape(-1, 1), groups.by_route())
         inner = (inputs.activation(gate) * up * weights).astype(dtype)

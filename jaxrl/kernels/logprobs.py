@@ -1,8 +1,9 @@
-"""Log-probabilities from hidden states. The sampler and the trainer both compute them here."""
+"""The policy's distribution, which the sampler shares, and the trainer's log-probabilities."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt16
 from jaxrl.kernels.attention import MASKED, soft_cap
 from jaxrl.kernels.bitmaps import from_bitmaps
 from jaxrl.kernels.matmul import project
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,41 +26,18 @@ class Distribution:
     """The sampling temperature. At 0, which is greedy, log-probabilities are taken at 1."""
     soft_cap: float | None = None
 
-    def logprobs(
-        self,
-        hidden: Float[Array, "*batch embed"],
-        head: Float[Array, "vocab embed"],
-        masks: UInt16[Array, "*batch words"] | None = None,
-    ) -> Float[Array, "*batch vocab"]:
-        """The log-probability of every token in float32, among those that `masks` keep."""
-        logits = self.scale(project(hidden, head, jnp.float32), self.temperature or 1.0)
-        if masks is not None:
-            logits = jnp.where(from_bitmaps(masks, len(head)), logits, MASKED)
-        return jax.nn.log_softmax(logits)
-
     def scale(
         self, logits: Float[Array, "*batch vocab"], temperature: float | Array
     ) -> Float[Array, "*batch vocab"]:
         """The logits whose softmax is the distribution. In the sampler the temperature is data."""
-        logits = soft_cap(logits, self.soft_cap) / temperature
+        logits = self.temper(logits, temperature)
         if self.vocabulary < logits.shape[-1]:
             logits = jnp.where(jnp.arange(logits.shape[-1]) < self.vocabulary, logits, MASKED)
         return logits
 
-
-def entropy(logprobs: Float[Array, "*batch vocab"]) -> Float[Array, "*batch"]:
-    """The entropy of each distribution, in nats."""
-    return -(jnp.exp(logprobs) * logprobs).sum(-1)
-
-
-def pick(
-    logprobs: Float[Array, "*batch vocab"], ids: Int[Array, "*batch"]
-) -> Float[Array, "*batch"]:
-    """The log-probability of each id.
-
-    It is a masked sum, which needs no gather across vocabulary shards and no scatter backward.
-    """
-    return jnp.where(jnp.arange(logprobs.shape[-1]) == ids[..., None], logprobs, 0).sum(-1)
+    def temper(self, logits: Array, temperature: float | Array) -> Array:
+        """The part of `scale` that is the same for every token."""
+        return soft_cap(logits, self.soft_cap) / temperature
 
 
 def target_logprobs(
@@ -69,31 +49,34 @@ def target_logprobs(
     *,
     chunk_tokens: int,
     with_entropy: bool,
+    block_ids: int | None = None,
     masks: UInt16[Array, "shards padded_tokens words"] | None = None,
 ) -> tuple[Float[Array, "shards tokens"], Float[Array, "shards tokens"]]:
     """The log-probability and the entropy at each wanted target, and 0 elsewhere.
 
-    Without `with_entropy`, all entropies are 0. The logits are made `chunk_tokens` positions at a
-    time, so they are never all in memory. The wanted targets must come first in their shard, and
+    Without `with_entropy`, all entropies are 0. The logits are never all in memory. They are made
+    for a *chunk* of `chunk_tokens` positions and a *block* of `block_ids` token ids at a time. By
+    default a block is the whole vocabulary. The wanted targets must come first in their shard, and
     the chunks after them never run. The sampling `masks` are too large to copy, and so must be
     padded to whole chunks already.
     """
     tokens = targets.shape[1]
-    chunk_tokens = min(chunk_tokens, tokens)
-    padding = (0, -tokens % chunk_tokens)
-    results = _chunked(
-        _Options(distribution=distribution, chunk_tokens=chunk_tokens, with_entropy=with_entropy),
-        jnp.pad(hidden, [(0, 0), padding, (0, 0)]),
-        head,
-        _Targets(ids=jnp.pad(targets, [(0, 0), padding]), masks=masks),
-        -(-wanted.sum(axis=1).max() // chunk_tokens),
+    vocab = head.shape[1]
+    options = _Options(
+        distribution=distribution,
+        chunk_tokens=min(chunk_tokens, tokens),
+        block_ids=min(block_ids or vocab, vocab),
+        with_entropy=with_entropy,
     )
-    results = jnp.where(wanted[..., None], results[:, :tokens], 0)
-    return results[..., 0], results[..., 1]
-
-
-_FEW_CHUNKS = 4
-"""The backward pass makes logits again, but with this few chunks the first one's are kept."""
+    padding = (0, -tokens % options.chunk_tokens)
+    positions = _Positions(
+        hidden=jnp.pad(hidden, [(0, 0), padding, (0, 0)]),
+        targets=jnp.pad(targets, [(0, 0), padding]),
+        masks=masks,
+    )
+    chunk_count = -(-wanted.sum(axis=1).max() // options.chunk_tokens)
+    logprobs, entropies = _chunked(options, positions, head, chunk_count)
+    return jnp.where(wanted, logprobs[:, :tokens], 0), jnp.where(wanted, entropies[:, :tokens], 0)
 
 
 class _Options(NamedTuple):
@@ -101,96 +84,168 @@ class _Options(NamedTuple):
 
     distribution: Distribution
     chunk_tokens: int
+    block_ids: int
     with_entropy: bool
 
 
-class _Targets(NamedTuple):
+class _Positions(NamedTuple):
     """The tokens to predict, and the bitmaps of those that they were chosen among."""
 
-    ids: Int[Array, "shards tokens"]
+    hidden: Float[Array, "shards tokens embed"]
+    targets: Int[Array, "shards tokens"]
     masks: UInt16[Array, "shards tokens words"] | None
 
 
-def _one_chunk(
-    options: _Options, targets: _Targets, hidden: Array, head: Array
-) -> Float[Array, "shards chunk_tokens 2"]:
-    """A chunk's log-probabilities and entropies, stacked along the last axis."""
-    logprobs = jax.vmap(options.distribution.logprobs)(hidden, head, targets.masks)
-    picked = pick(logprobs, targets.ids)
-    entropies = entropy(logprobs) if options.with_entropy else jnp.zeros_like(picked)
-    return jnp.stack([picked, entropies], -1)
+class _Softmax(NamedTuple):
+    """For each position, what the logits so far add up to."""
+
+    peak: Array
+    total: Array
+    """The sum of the exponentials of the logits less the peak."""
+    moment: Array
+    """The same sum, with each term weighted by its exponent. Only the entropy needs it."""
+    target_logit: Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "_Softmax":
+        """The total is that of one masked logit, so that a chunk that never runs gives no NaN."""
+        zeros = jnp.zeros(shape, jnp.float32)
+        return cls(peak=zeros + MASKED, total=zeros + 1, moment=zeros, target_logit=zeros)
+
+    def add(self, logits: Array, is_target: Array, with_entropy: bool) -> "_Softmax":
+        peak = jnp.maximum(self.peak, logits.max(-1))
+        fall = self.peak - peak
+        shrink = jnp.exp(fall)
+        shifted = logits - peak[..., None]
+        terms = jnp.exp(shifted)
+        moment = self.moment
+        if with_entropy:
+            moment = shrink * moment + shrink * fall * self.total + (terms * shifted).sum(-1)
+        # A masked sum needs no gather across the vocabulary's shards.
+        target_logit = self.target_logit + jnp.where(is_target, logits, 0).sum(-1)
+        total = shrink * self.total + terms.sum(-1)
+        return _Softmax(peak=peak, total=total, moment=moment, target_logit=target_logit)
+
+    def logprobs(self, logits: Array) -> Array:
+        return logits - self.peak - jnp.log(self.total)
+
+    @property
+    def entropy(self) -> Array:
+        return jnp.log(self.total) - self.moment / self.total
 
 
-def _take(arrays: Any, index: Any, size: int) -> Any:
-    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index * size, size, 1), arrays)
+class _Block(NamedTuple):
+    """A chunk's logits for one block of ids."""
+
+    first_id: Array
+    logits: Float[Array, "shards chunk_tokens block_ids"]
+    is_target: Bool[Array, "shards chunk_tokens block_ids"]
+    pull_back: Callable[[Array], tuple[Array, Array]]
+    """From the logits' cotangent to those of the hidden states and the block's rows of the head."""
 
 
-def _put(array: Array, index: Any, chunk: Array) -> Array:
-    return jax.lax.dynamic_update_slice_in_dim(array, chunk, index * chunk.shape[1], axis=1)
+def _take(arrays: T, start: Any, size: int) -> T:
+    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, axis=1), arrays)
 
 
-def _chunk_vjp(options: _Options, index: Any, hidden: Array, head: Array, targets: _Targets) -> Any:
-    """A chunk's results, and the function that pulls their cotangent back to `hidden`, `head`."""
-    size = options.chunk_tokens
-    function = functools.partial(_one_chunk, options, _take(targets, index, size))
-    return jax.vjp(function, _take(hidden, index, size), head)
+def _put(arrays: T, start: Any, parts: T) -> T:
+    update = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=1)
+    return jax.tree.map(update, arrays, parts)
+
+
+def _fold_blocks(
+    options: _Options, chunk: _Positions, head: Array, step: Callable[[_Block, T], T], carry: T
+) -> T:
+    """Fold `step` over the blocks. Where the last overlaps the one before, it is masked."""
+    distribution = options.distribution
+    vocab = head.shape[1]
+    size = options.block_ids
+    is_kept = None if chunk.masks is None else from_bitmaps(chunk.masks, vocab)
+
+    def turn(index: Array, carry: T) -> T:
+        first_id = jnp.minimum(index * size, vocab - size)
+        ids = first_id + jnp.arange(size)
+        is_new = ids >= index * size
+        is_allowed = is_new & (ids < distribution.vocabulary)
+        if is_kept is not None:
+            is_allowed &= jax.lax.dynamic_slice_in_dim(is_kept, first_id, size, axis=2)
+
+        def make_logits(hidden: Array, rows: Array) -> Array:
+            products = jax.vmap(functools.partial(project, dtype=jnp.float32))(hidden, rows)
+            logits = distribution.temper(products, distribution.temperature or 1.0)
+            return jnp.where(is_allowed, logits, MASKED)
+
+        logits, pull_back = jax.vjp(make_logits, chunk.hidden, _take(head, first_id, size))
+        is_target = is_new & (ids == chunk.targets[..., None])
+        block = _Block(first_id=first_id, logits=logits, is_target=is_target, pull_back=pull_back)
+        return step(block, carry)
+
+    return jax.lax.fori_loop(0, -(-vocab // size), turn, carry, unroll=size == vocab)
 
 
 # JAX cannot differentiate a loop whose length is data, so the backward loop is written out.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunked(
-    options: _Options, hidden: Array, head: Array, targets: _Targets, chunk_count: Array
-) -> Float[Array, "shards tokens 2"]:
-    """The results of the first `chunk_count` chunks."""
-    results, _ = _forward(options, hidden, head, targets, chunk_count)
+    options: _Options, positions: _Positions, head: Array, chunk_count: Array
+) -> tuple[Array, Array]:
+    """The log-probabilities and entropies of the first `chunk_count` chunks."""
+    results, _ = _forward(options, positions, head, chunk_count)
     return results
 
 
 def _forward(
-    options: _Options, hidden: Array, head: Array, targets: _Targets, chunk_count: Array
-) -> tuple[Array, Any]:
-    tokens = targets.ids.shape[1]
+    options: _Options, positions: _Positions, head: Array, chunk_count: Array
+) -> tuple[tuple[Array, Array], Any]:
     size = options.chunk_tokens
 
-    def step(index: Array, results: Array) -> Array:
-        chunk = _one_chunk(options, _take(targets, index, size), _take(hidden, index, size), head)
-        return _put(results, index, chunk)
+    def add_block(block: _Block, softmax: _Softmax) -> _Softmax:
+        return softmax.add(block.logits, block.is_target, options.with_entropy)
 
-    results = jnp.zeros((*targets.ids.shape, 2), jnp.float32)
-    first_pull_back = None
-    loop_start = 0
-    if tokens <= _FEW_CHUNKS * size:
-        first_chunk, first_pull_back = _chunk_vjp(options, 0, hidden, head, targets)
-        results = _put(results, 0, first_chunk)
-        loop_start = 1
-    if tokens > size:
-        results = jax.lax.fori_loop(loop_start, chunk_count, step, results)
-    return results, (first_pull_back, hidden, head, targets, chunk_count)
+    def add_chunk(index: Array, softmax: _Softmax) -> _Softmax:
+        start = index * size
+        chunk = _take(positions, start, size)
+        summed = _fold_blocks(options, chunk, head, add_block, _take(softmax, start, size))
+        return _put(softmax, start, summed)
+
+    softmax = jax.lax.fori_loop(0, chunk_count, add_chunk, _Softmax.empty(positions.targets.shape))
+    logprobs = softmax.logprobs(softmax.target_logit)
+    entropies = softmax.entropy if options.with_entropy else jnp.zeros_like(logprobs)
+    return (logprobs, entropies), (positions, head, chunk_count, softmax)
 
 
-def _backward(options: _Options, saved: Any, cotangent: Array) -> tuple[Array, Array, None, None]:
-    first_pull_back, hidden, head, targets, chunk_count = saved
-    tokens = targets.ids.shape[1]
+def _backward(
+    options: _Options, saved: Any, cotangents: tuple[Array, Array]
+) -> tuple[_Positions, Array, None]:
+    """Make the logits again. With the saved sums, their cotangent needs no sum of its own."""
+    positions, head, chunk_count, every_softmax = saved
     size = options.chunk_tokens
+    by_position = jax.tree.map(lambda x: x[..., None], (every_softmax, *cotangents))
 
-    def add_chunk(index: Any, pull_back: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_chunk(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        start = index * size
+        chunk = _take(positions, start, size)
+        softmax, d_logprob, d_entropy = _take(by_position, start, size)
+
+        def add_block(block: _Block, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            logprobs = softmax.logprobs(block.logits)
+            pull = d_logprob
+            if options.with_entropy:
+                pull += d_entropy * (logprobs + softmax.entropy)
+            d_logits = jnp.where(block.is_target, d_logprob, 0) - jnp.exp(logprobs) * pull
+            added_d_chunk, d_rows = block.pull_back(d_logits)
+            d_chunk, d_head = sums
+            d_rows += _take(d_head, block.first_id, options.block_ids)
+            return d_chunk + added_d_chunk, _put(d_head, block.first_id, d_rows)
+
         d_hidden, d_head = sums
-        chunk_d_hidden, chunk_d_head = pull_back(_take(cotangent, index, size))
-        return _put(d_hidden, index, chunk_d_hidden), d_head + chunk_d_head
+        zeros = jnp.zeros_like(chunk.hidden, jnp.float32)
+        d_chunk, d_head = _fold_blocks(options, chunk, head, add_block, (zeros, d_head))
+        return _put(d_hidden, start, d_chunk.astype(d_hidden.dtype)), d_head
 
-    def step(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        _, pull_back = _chunk_vjp(options, index, hidden, head, targets)
-        return add_chunk(index, pull_back, sums)
-
-    sums = (jnp.zeros_like(hidden), jnp.zeros_like(head, jnp.float32))
-    loop_start = 0
-    if first_pull_back is not None:
-        sums = add_chunk(0, first_pull_back, sums)
-        loop_start = 1
-    if tokens > size:
-        sums = jax.lax.fori_loop(loop_start, chunk_count, step, sums)
-    d_hidden, d_head = sums
-    return d_hidden, d_head.astype(head.dtype), None, None
+    zeros = (jnp.zeros_like(positions.hidden), jnp.zeros_like(head, jnp.float32))
+    d_hidden, d_head = jax.lax.fori_loop(0, chunk_count, add_chunk, zeros)
+    d_positions = _Positions(hidden=d_hidden, targets=None, masks=None)  # type: ignore[arg-type]
+    return d_positions, d_head.astype(head.dtype), None
 
 
 _chunked.defvjp(_forward, _backward)

@@ -179,6 +179,11 @@ class Model:
         return self.network.size >= _LARGE_PARAMETERS
 
     @property
+    def is_large_on_cpu(self) -> bool:
+        """Whether memory is worth some work to save: a CPU takes fresh pages for every program."""
+        return self.is_large and platform(self.mesh) == "cpu"
+
+    @property
     def abstract_trained(self) -> AbstractParams:
         """The shapes, types and shardings of the parameters that training changes."""
         return self.network.only_trained(self.abstract_params)
@@ -267,7 +272,7 @@ class Model:
 
     def make_room(self) -> None:
         """On a CPU, give freed memory back to the system before a large allocation."""
-        if platform(self.mesh) == "cpu" and self.is_large:
+        if self.is_large_on_cpu:
             release_freed_memory()
 
     def _set_spec(self, spec: ModelSpec) -> None:

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxrl.distributed.mesh import replicated, true_precision
+from jaxrl.distributed.mesh import platform, replicated, true_precision
 from jaxrl.kernels.backends import Kernels
+from jaxrl.kernels.costly import keep_only_costly
 from jaxrl.kernels.logprobs import Distribution
 from jaxrl.models.network import Network, Params
-from jaxrl.models.transformer import AllRoutes
+from jaxrl.models.transformer import AllRoutes, Checkpoint
 from jaxrl.trainer.batch import MicroBatch
 from jaxrl.trainer.head import sharded_logprobs
 from jaxrl.trainer.loss import LossInputs, Metrics, PerToken, TracedLoss
@@ -19,6 +20,9 @@ from jaxrl.trainer.routes import RouteCounts
 from jaxrl.trainer.scanning import LayerScan
 from jaxrl.trainer.sizes import BatchShape
 from jaxrl.trainer.values import sharded_values
+
+_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+"""By default a CPU runs all as early as it can, even what a checkpoint puts off to save memory."""
 
 
 class _Result(NamedTuple):
@@ -55,6 +59,7 @@ class TrainerPrograms:
         kernels: Kernels,
         distribution: Distribution,
         remat: bool,
+        keeps_only_costly: bool,
     ) -> None:
         self._network = network
         self._mesh = mesh
@@ -62,6 +67,11 @@ class TrainerPrograms:
         self._kernels = kernels
         self._distribution = distribution
         self._remat = remat
+        self._checkpoint: Checkpoint | None = None
+        if remat:
+            self._checkpoint = jax.checkpoint
+        elif keeps_only_costly:
+            self._checkpoint = keep_only_costly
 
         def zero_gradients() -> Params:
             specs = network.only_trained(network.param_specs)
@@ -80,6 +90,7 @@ class TrainerPrograms:
             out_shardings=(by_param, everywhere),
             static_argnums=0,
             donate_argnums=2,
+            compiler_options=_CPU_OPTIONS if platform(mesh) == "cpu" else None,
         )
 
     def _accumulate(
@@ -145,7 +156,7 @@ class TrainerPrograms:
             operations,
             dtype=self._dtype,
             routes=None if batch.routes is None else batch.routes.to_replay(),
-            remat=self._remat,
+            checkpoint=self._checkpoint,
             scan=scan if shape.scan_layers else None,
         )
         if transformer.score is not None:

@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxrl.distributed.mesh import constrain, sequence_shards
+from jaxrl.distributed.mesh import constrain, platform, sequence_shards
 from jaxrl.kernels.logprobs import Distribution, target_logprobs
 from jaxrl.models.casts import cast_and_broadcast
 from jaxrl.trainer.batch import Predictions
 from jaxrl.trainer.loss import PerToken
+
+_CPU_BLOCK_IDS = 512
+"""A chunk's logits for so many ids stay in a core's cache."""
 
 
 def sharded_logprobs(
@@ -43,6 +46,7 @@ def sharded_logprobs(
     positions = constrain(mesh, jnp.repeat(positions, turns, axis=0), ("predictions", None, None))
     # Each part has the head, so that it is gathered once and its gradient is reduced once.
     heads = jnp.broadcast_to(cast_and_broadcast(head, hidden.dtype, (parts,)), (parts, *head.shape))
+    in_blocks = platform(mesh) == "cpu" and mesh.shape["tensor"] == 1  # That axis splits the ids.
     logprobs, entropy = target_logprobs(
         distribution,
         jnp.take_along_axis(positions, by_part(predictions.source)[..., None], axis=1),
@@ -51,6 +55,7 @@ def sharded_logprobs(
         by_part(predictions.segment > 0),
         chunk_tokens=chunk_tokens,
         with_entropy=with_entropy,
+        block_ids=_CPU_BLOCK_IDS if in_blocks else None,
         masks=predictions.sampling_masks,
     )
     return by_shard(logprobs), by_shard(entropy)

@@ -18,6 +18,7 @@ from jaxtyping import Array
 from jaxrl.distributed.mesh import Axes, constrain, platform, row_devices, sharding
 from jaxrl.kernels.attention import AttentionOptions, TreeMask
 from jaxrl.kernels.backends import Kernels
+from jaxrl.kernels.costly import costly
 from jaxrl.kernels.delta import DeltaInputs
 from jaxrl.kernels.experts import ExpertInputs
 from jaxrl.kernels.xla.packed_delta import Ancestry, Chunking, packed_delta
@@ -90,7 +91,8 @@ class TrainerOperations:
     def run_experts(self, inputs: ExpertInputs) -> Array:
         is_token = self.batch.mask.subtree_end[..., None] > 0
         routes = jnp.where(is_token, inputs.routes, -1)
-        return sharded_experts(self.mesh, self.kernels.experts, inputs._replace(routes=routes))
+        inputs = inputs._replace(routes=routes)
+        return costly(sharded_experts(self.mesh, self.kernels.experts, inputs))
 
     def constrain(self, x: Array, axes: Axes) -> Array:
         return constrain(self.mesh, x, axes)

@@ -77,6 +77,7 @@ class Trainer:
             kernels=model.kernels,
             distribution=model.distribution(config.rollout.temperature),
             remat=model.settings.remat,
+            keeps_only_costly=model.is_large_on_cpu,
         )
         self._state: TrainState | None = None
         self._starts_from_files = True

@@ -137,3 +137,17 @@ def test_scanned_layers_match_pytorch(by_pytorch, monkeypatch, name, devices, st
     support.scan_layers(monkeypatch, stacked)
     model = support.load(folder, devices, remat=remat, **mesh_of(name, devices))
     assert_matches(model, logprobs, gradient)
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    cases(
+        [(name, devices) for name in ("qwen3_5_moe", "gemma4_moe", "qwen3") for devices in (1, 8)],
+        quick=[("qwen3_5_moe", 1)],
+    ),
+)
+def test_what_saves_memory_on_a_cpu_matches_pytorch(by_pytorch, monkeypatch, name, devices):
+    folder, logprobs, gradient = by_pytorch(name)
+    monkeypatch.setattr("jaxrl.models.model._LARGE_PARAMETERS", 0)
+    monkeypatch.setattr("jaxrl.trainer.head._CPU_BLOCK_IDS", 5)
+    assert_matches(support.load(folder, devices, **mesh_of(name, devices)), logprobs, gradient)

@@ -22,6 +22,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.attention import TreeMask
+from jaxrl.kernels.costly import costly
 from jaxrl.kernels.delta import DeltaInputs, split_convolved
 from jaxrl.kernels.xla.delta import decays_between, invert_unit_lower
 
@@ -136,7 +137,7 @@ def _run_row(
     conv = inputs.conv.astype(jnp.float32)
     zeros = [jnp.zeros((key_heads * group, value_dim, key_dim), jnp.float32)] * slots
     _, outputs = jax.lax.scan(functools.partial(_run_block_twice, conv), zeros, every_block)
-    return outputs.reshape(-1, key_heads, group, value_dim)[:tokens]
+    return costly(outputs).reshape(-1, key_heads, group, value_dim)[:tokens]
 
 
 def _link_chunks(
@@ -276,6 +277,6 @@ def _choose(is_chosen: Bool[Array, "slots ..."], by_slot: list[Array]) -> Array:
 # This does what `jax.checkpoint` does, which the policy of an outer checkpoint would overrule.
 _run_block_twice = jax.custom_vjp(_run_block)
 _run_block_twice.defvjp(
-    lambda *inputs: (_run_block(*inputs), inputs),
+    lambda conv, states, block: (_run_block(conv, states, block), (conv, costly(states), block)),
     lambda inputs, cotangents: jax.vjp(_run_block, *inputs)[1](cotangents),
 )

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.attention import MASKED, AttentionOptions, SoftmaxState, TreeMask, soft_cap
+from jaxrl.kernels.costly import costly
 from jaxrl.kernels.tiles import Comparisons, pad_tokens, to_front
 from jaxrl.kernels.xla.attention import packed_attention
 
@@ -152,7 +153,7 @@ def _forward(
         state = _fold_key_tiles(options, mask, query_mask, step, SoftmaxState.empty(queries.shape))
         return (state.output / state.total).astype(q.dtype), state.peak + jnp.log(state.total)
 
-    output, logsumexp = jax.lax.map(one_tile, (mask, q))
+    output, logsumexp = costly(jax.lax.map(one_tile, (mask, q)))
     return output, (mask, q, k, v, output, logsumexp)
 
 
