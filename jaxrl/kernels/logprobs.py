@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Bool, Float, Int, UInt16
 
 from jaxrl.kernels.attention import MASKED, soft_cap
@@ -14,6 +15,8 @@ from jaxrl.kernels.bitmaps import from_bitmaps
 from jaxrl.kernels.matmul import project
 
 T = TypeVar("T")
+_Gradients = tuple[Array, Array | None]
+"""Of hidden states and of the head, unless that is frozen."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class _Softmax(NamedTuple):
 
     peak: Array
     total: Array
-    """The sum of the exponentials of the logits less the peak."""
+    """The sum of `exp(logit - peak)`."""
     moment: Array
     """The same sum, with each term weighted by its exponent. Only the entropy needs it."""
     target_logit: Array
@@ -133,6 +136,10 @@ class _Softmax(NamedTuple):
     def entropy(self) -> Array:
         return jnp.log(self.total) - self.moment / self.total
 
+    def results(self, with_entropy: bool) -> tuple[Array, Array]:
+        logprobs = self.logprobs(self.target_logit)
+        return logprobs, self.entropy if with_entropy else jnp.zeros_like(logprobs)
+
 
 class _Block(NamedTuple):
     """A chunk's logits for one block of ids."""
@@ -156,7 +163,7 @@ def _put(arrays: T, start: Any, parts: T) -> T:
 def _fold_blocks(
     options: _Options, chunk: _Positions, head: Array, step: Callable[[_Block, T], T], carry: T
 ) -> T:
-    """Fold `step` over the blocks. Where the last overlaps the one before, it is masked."""
+    """Fold `step` over the blocks. The last may repeat ids, which are then masked."""
     distribution = options.distribution
     vocab = head.shape[1]
     size = options.block_ids
@@ -180,6 +187,7 @@ def _fold_blocks(
         block = _Block(first_id=first_id, logits=logits, is_target=is_target, pull_back=pull_back)
         return step(block, carry)
 
+    # A single block needs no loop, and so an accelerator's compiler sees plain products.
     return jax.lax.fori_loop(0, -(-vocab // size), turn, carry, unroll=size == vocab)
 
 
@@ -189,13 +197,12 @@ def _chunked(
     options: _Options, positions: _Positions, head: Array, chunk_count: Array
 ) -> tuple[Array, Array]:
     """The log-probabilities and entropies of the first `chunk_count` chunks."""
-    results, _ = _forward(options, positions, head, chunk_count)
-    return results
+    return _sum_chunks(options, positions, head, chunk_count).results(options.with_entropy)
 
 
-def _forward(
+def _sum_chunks(
     options: _Options, positions: _Positions, head: Array, chunk_count: Array
-) -> tuple[tuple[Array, Array], Any]:
+) -> _Softmax:
     size = options.chunk_tokens
 
     def add_block(block: _Block, softmax: _Softmax) -> _Softmax:
@@ -207,45 +214,57 @@ def _forward(
         summed = _fold_blocks(options, chunk, head, add_block, _take(softmax, start, size))
         return _put(softmax, start, summed)
 
-    softmax = jax.lax.fori_loop(0, chunk_count, add_chunk, _Softmax.empty(positions.targets.shape))
-    logprobs = softmax.logprobs(softmax.target_logit)
-    entropies = softmax.entropy if options.with_entropy else jnp.zeros_like(logprobs)
-    return (logprobs, entropies), (positions, head, chunk_count, softmax)
+    return jax.lax.fori_loop(0, chunk_count, add_chunk, _Softmax.empty(positions.targets.shape))
+
+
+def _forward(options: _Options, *primals: Any) -> tuple[tuple[Array, Array], Any]:
+    positions, head, chunk_count = custom_vjp_primal_tree_values(primals)
+    # XLA would not drop a frozen head's gradient from the nested loops.
+    trained_head = head if primals[1].perturbed else None
+    softmax = _sum_chunks(options, positions, head, chunk_count)
+    saved = (positions, head, trained_head, chunk_count, softmax)
+    return softmax.results(options.with_entropy), saved
 
 
 def _backward(
-    options: _Options, saved: Any, cotangents: tuple[Array, Array]
-) -> tuple[_Positions, Array, None]:
-    """Make the logits again. With the saved sums, their cotangent needs no sum of its own."""
-    positions, head, chunk_count, every_softmax = saved
+    options: _Options, saved: Any, cotangents: tuple[Any, Any]
+) -> tuple[_Positions, Array | None, None]:
+    """Make the logits again. With the saved `_Softmax`, their cotangent needs no sum of its own."""
+    positions, head, trained_head, chunk_count, every_softmax = saved
     size = options.chunk_tokens
-    by_position = jax.tree.map(lambda x: x[..., None], (every_softmax, *cotangents))
+    filled = [jnp.zeros(x.shape) if isinstance(x, SymbolicZero) else x for x in cotangents]
+    by_position = jax.tree.map(lambda x: x[..., None], (every_softmax, *filled))
 
-    def add_chunk(index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_chunk(index: Array, sums: _Gradients) -> _Gradients:
         start = index * size
         chunk = _take(positions, start, size)
         softmax, d_logprob, d_entropy = _take(by_position, start, size)
 
-        def add_block(block: _Block, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        def add_block(block: _Block, sums: _Gradients) -> _Gradients:
+            # By a logit of probability p, the target's log-probability has the derivative
+            # is_target - p, and the entropy has -p * (log(p) + entropy).
             logprobs = softmax.logprobs(block.logits)
-            pull = d_logprob
+            factor = d_logprob
             if options.with_entropy:
-                pull += d_entropy * (logprobs + softmax.entropy)
-            d_logits = jnp.where(block.is_target, d_logprob, 0) - jnp.exp(logprobs) * pull
+                factor += d_entropy * (logprobs + softmax.entropy)
+            d_logits = jnp.where(block.is_target, d_logprob, 0) - jnp.exp(logprobs) * factor
             added_d_chunk, d_rows = block.pull_back(d_logits)
             d_chunk, d_head = sums
-            d_rows += _take(d_head, block.first_id, options.block_ids)
-            return d_chunk + added_d_chunk, _put(d_head, block.first_id, d_rows)
+            if d_head is not None:
+                d_rows += _take(d_head, block.first_id, options.block_ids)
+                d_head = _put(d_head, block.first_id, d_rows)
+            return d_chunk + added_d_chunk, d_head
 
         d_hidden, d_head = sums
-        zeros = jnp.zeros_like(chunk.hidden, jnp.float32)
-        d_chunk, d_head = _fold_blocks(options, chunk, head, add_block, (zeros, d_head))
+        zeros: _Gradients = (jnp.zeros_like(chunk.hidden, jnp.float32), d_head)
+        d_chunk, d_head = _fold_blocks(options, chunk, head, add_block, zeros)
         return _put(d_hidden, start, d_chunk.astype(d_hidden.dtype)), d_head
 
-    zeros = (jnp.zeros_like(positions.hidden), jnp.zeros_like(head, jnp.float32))
+    d_head = None if trained_head is None else jnp.zeros_like(head, jnp.float32)
+    zeros = (jnp.zeros_like(positions.hidden), d_head)
     d_hidden, d_head = jax.lax.fori_loop(0, chunk_count, add_chunk, zeros)
     d_positions = _Positions(hidden=d_hidden, targets=None, masks=None)  # type: ignore[arg-type]
-    return d_positions, d_head.astype(head.dtype), None
+    return d_positions, None if d_head is None else d_head.astype(head.dtype), None
 
 
-_chunked.defvjp(_forward, _backward)
+_chunked.defvjp(_forward, _backward, symbolic_zeros=True)

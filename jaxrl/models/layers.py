@@ -189,7 +189,8 @@ class RMSNorm(nnx.Module):
         self.weight = new_param(dimension, init_mean=0 if self.zero_centred else 1)
 
     def __call__(self, x: Array, is_split: bool = False) -> Array:
-        if x.ndim > 2 and len(x) == 1:  # With such an axis, a CPU's sums are 20 times as slow.
+        if x.ndim > 2 and len(x) == 1:
+            # With a leading axis of 1, the gradient's sums take a CPU 20 times as long.
             return self(x.squeeze(0), is_split)[None]
         normed = rms_normed(x, self.epsilon, is_split)
         weight = cast_and_broadcast(self.weight[...], x.dtype, x.shape[:-1])

@@ -23,7 +23,7 @@ from jaxrl.models.spec import AttentionSpec, ModelSpec
 from jaxrl.models.value_head import ValueHead
 
 AllRoutes = Int[Array, "*batch expert_layers active"]
-Checkpoint = Callable[[Callable[..., Any]], Callable[..., Any]]
+Remat = Callable[[Callable[..., Any]], Callable[..., Any]]
 """Wraps a function as `jax.checkpoint` does."""
 
 
@@ -70,7 +70,7 @@ class Transformer(nnx.Module):
         *,
         dtype: DTypeLike,
         routes: AllRoutes | None = None,
-        checkpoint: Checkpoint | None = None,
+        remat: Remat | None = None,
         scan: Scan | None = None,
     ) -> Output:
         """Run the model.
@@ -82,7 +82,7 @@ class Transformer(nnx.Module):
             caches: The sampler's caches. Each layer's entry is replaced by its new cache.
             dtype: The type of the activations.
             routes: The experts to replay. A negative number leaves the choice to the router.
-            checkpoint: Has the backward pass compute a layer again, or parts of it, to save memory.
+            remat: Has the backward pass compute a layer again, or parts of it, to save memory.
             scan: Runs a repeating block of layers, which is then compiled once. It takes no
                 caches, and its copies of the parameters are too slow for decoding or CPUs.
         """
@@ -112,7 +112,7 @@ class Transformer(nnx.Module):
             return layer(x, operations, inputs)
 
         # With this inner jit, JAX traces one layer of each kind and not every layer.
-        run_layer = jax.jit(checkpoint(run) if checkpoint else run)
+        run_layer = jax.jit(remat(run) if remat else run)
         one_by_one = (Stretch(index, period=1, repeats=1) for index in range(len(spec.layers)))
         for stretch in find_stretches(spec.layers) if scan else one_by_one:
             inputs = [inputs_of(index) for index in stretch.layers]

@@ -11,7 +11,7 @@ from jaxrl.kernels.backends import Kernels
 from jaxrl.kernels.costly import keep_only_costly
 from jaxrl.kernels.logprobs import Distribution
 from jaxrl.models.network import Network, Params
-from jaxrl.models.transformer import AllRoutes, Checkpoint
+from jaxrl.models.transformer import AllRoutes, Remat
 from jaxrl.trainer.batch import MicroBatch
 from jaxrl.trainer.head import sharded_logprobs
 from jaxrl.trainer.loss import LossInputs, Metrics, PerToken, TracedLoss
@@ -22,7 +22,7 @@ from jaxrl.trainer.sizes import BatchShape
 from jaxrl.trainer.values import sharded_values
 
 _CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-"""By default a CPU runs all as early as it can, even what a checkpoint puts off to save memory."""
+"""By default XLA runs each operation on a CPU as early as it can, even one that remat puts off."""
 
 
 class _Result(NamedTuple):
@@ -67,11 +67,11 @@ class TrainerPrograms:
         self._kernels = kernels
         self._distribution = distribution
         self._remat = remat
-        self._checkpoint: Checkpoint | None = None
+        self._layer_remat: Remat | None = None
         if remat:
-            self._checkpoint = jax.checkpoint
+            self._layer_remat = jax.checkpoint
         elif keeps_only_costly:
-            self._checkpoint = keep_only_costly
+            self._layer_remat = keep_only_costly
 
         def zero_gradients() -> Params:
             specs = network.only_trained(network.param_specs)
@@ -156,7 +156,7 @@ class TrainerPrograms:
             operations,
             dtype=self._dtype,
             routes=None if batch.routes is None else batch.routes.to_replay(),
-            checkpoint=self._checkpoint,
+            remat=self._layer_remat,
             scan=scan if shape.scan_layers else None,
         )
         if transformer.score is not None:

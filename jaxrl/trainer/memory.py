@@ -46,7 +46,7 @@ def can_stack_layers(model: Model) -> bool:
 
 
 def _layer_bytes(model: Model, layer: LayerSpec, row_tokens: int) -> int:
-    """What a layer keeps of one token for its backward pass."""
+    """What a layer keeps of one token for its backward pass. A CPU may keep less."""
     embed = model.spec.hidden_size
     width = jnp.dtype(model.dtype).itemsize
     total = width * (10 * embed + 4 * (layer.mlp_size or 0))

@@ -121,3 +121,17 @@ def test_the_backward_pass_never_holds_the_logits_of_so_many_positions(block_ids
     inputs = jnp.zeros((2, 512, 8)), jnp.zeros((2, vocabulary, 8)), jnp.zeros((2, 512), int)
     memory = jax.jit(jax.grad(loss, (0, 1))).lower(*inputs).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2 * positions * vocabulary * 4
+
+
+def test_a_frozen_head_gets_no_gradient():
+    def loss(hidden, head, targets):
+        options = {"chunk_tokens": 16, "with_entropy": False, "block_ids": 64}
+        policy = Distribution(4096, 1.0)
+        return target_logprobs(policy, hidden, head, targets, targets > 0, **options)[0].sum()
+
+    random = np.random.default_rng(2)
+    hidden, head = (random.normal(size=(1, rows, 64)).astype(np.float32) for rows in (32, 4096))
+    inputs = (hidden, head, np.arange(1, 33)[None])
+    frozen = jax.jit(jax.grad(loss)).lower(*inputs).compile()
+    assert frozen.memory_analysis().temp_size_in_bytes < head.nbytes / 2
+    np.testing.assert_allclose(frozen(*inputs), jax.grad(loss, (0, 1))(*inputs)[0], atol=1e-5)
