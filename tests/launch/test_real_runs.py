@@ -55,6 +55,7 @@ def unbroken(prepare, tmp_path_factory):
     return Folder(world.path / "run")
 
 
+@pytest.mark.slow
 def test_the_local_script_trains_one_run_to_its_end(unbroken):
     assert unbroken.column("step") == list(range(1, STEPS + 1))
     assert unbroken.summary["step"] == STEPS

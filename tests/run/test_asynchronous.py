@@ -92,6 +92,7 @@ def test_a_real_model_resumes_from_any_step(train, unbroken, tmp_path, step):
     assert_identical(train(**OPTIONS), unbroken)
 
 
+@pytest.mark.slow
 def test_four_devices_with_few_slots_give_the_same_groups(train, unbroken, monkeypatch):
     choose = sizes.Sizer.choose_sizes  # and a batch that shrinks, as a large model's does
     monkeypatch.setattr(

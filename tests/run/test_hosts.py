@@ -77,6 +77,7 @@ def test_a_signal_on_the_last_host_stops_all_and_one_host_resumes(
     helpers.assert_same_to_rounding(Folder(tmp_path), unbroken)
 
 
+@pytest.mark.slow
 def test_a_dead_or_failing_host_ends_the_other_and_no_bit_changes(
     launch, stalled, unbroken, options, tmp_path
 ):

@@ -53,7 +53,9 @@ def workdir(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "run")
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    "damage", [pytest.param(name, marks=[pytest.mark.slow] * (name != "cut")) for name in DAMAGE]
+)
 def test_damage_to_any_file_is_named_in_silence_or_does_no_harm(workdir, damage, capfd, caplog):
     named = set()
     for file in sorted(path for path in workdir.rglob("*") if path.is_file()):
